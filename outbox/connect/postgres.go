@@ -1,0 +1,131 @@
+package connect
+
+import (
+	"context"
+	"database/sql"
+	"database/sql/driver"
+	"errors"
+	"net"
+	"net/url"
+	"sync"
+	"time"
+
+	"github.com/lib/pq"
+)
+
+const (
+	poolSize       = 20
+	connectTimeout = 5 * time.Second
+	// cancelGrace is the time that a live server gets to honour a cancellation.
+	cancelGrace = time.Second
+)
+
+func openPostgres(databaseURL string) (*sql.DB, error) {
+	// lib/pq's own error for a malformed URL would repeat the password.
+	if parsed, err := url.Parse(databaseURL); err != nil || parsed.Opaque != "" {
+		return nil, errors.New("it is malformed; percent-encode any special characters in the password")
+	}
+	config, err := pq.NewConfig(databaseURL)
+	if err != nil {
+		return nil, err
+	}
+	if config.ConnectTimeout == 0 {
+		config.ConnectTimeout = connectTimeout
+	}
+	db := sql.OpenDB(connector{config})
+	db.SetMaxOpenConns(poolSize)
+	db.SetMaxIdleConns(poolSize)
+	db.SetConnMaxIdleTime(5 * time.Minute)
+	return db, nil
+}
+
+// connector makes a transaction end with its context. lib/pq only asks the
+// server to cancel, and then waits for ever if the network has gone silent.
+type connector struct{ config pq.Config }
+
+func (connector) Driver() driver.Driver { return &pq.Driver{} }
+
+func (c connector) Connect(ctx context.Context) (driver.Conn, error) {
+	inner, err := pq.NewConnectorConfig(c.config)
+	if err != nil {
+		return nil, err
+	}
+	dialer := &recordingDialer{}
+	inner.Dialer(dialer)
+	opened, err := inner.Connect(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return &conn{pqConn: opened.(pqConn), socket: dialer.lastSocket()}, nil
+}
+
+// recordingDialer remembers its last socket. lib/pq dials again to cancel a statement.
+type recordingDialer struct {
+	mu     sync.Mutex
+	socket net.Conn
+}
+
+func (d *recordingDialer) lastSocket() net.Conn {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.socket
+}
+
+func (d *recordingDialer) Dial(network, address string) (net.Conn, error) {
+	return d.DialTimeout(network, address, connectTimeout)
+}
+
+func (d *recordingDialer) DialTimeout(network, address string, timeout time.Duration) (net.Conn, error) {
+	socket, err := (&net.Dialer{Timeout: timeout}).Dial(network, address)
+	if err != nil {
+		return nil, err
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.socket = socket
+	// This bounds a cancel request. lib/pq clears it once a session has started.
+	return socket, socket.SetDeadline(time.Now().Add(timeout))
+}
+
+type pqConn interface {
+	driver.Conn
+	driver.ConnBeginTx
+	driver.ConnPrepareContext
+	driver.ExecerContext
+	driver.QueryerContext
+	driver.NamedValueChecker
+	driver.Pinger
+	driver.SessionResetter
+	driver.Validator
+}
+
+type conn struct {
+	pqConn
+	socket net.Conn
+	doomed bool
+}
+
+func (c *conn) IsValid() bool { return !c.doomed && c.pqConn.IsValid() }
+
+func (c *conn) BeginTx(ctx context.Context, options driver.TxOptions) (driver.Tx, error) {
+	t := &tx{conn: c, stop: context.AfterFunc(ctx, func() { _ = c.socket.SetDeadline(time.Now().Add(cancelGrace)) })}
+	var err error
+	if t.Tx, err = c.pqConn.BeginTx(ctx, options); err != nil {
+		return nil, t.end(err)
+	}
+	return t, nil
+}
+
+type tx struct {
+	driver.Tx
+	conn *conn
+	stop func() bool
+}
+
+func (t *tx) Commit() error   { return t.end(t.Tx.Commit()) }
+func (t *tx) Rollback() error { return t.end(t.Tx.Rollback()) }
+
+func (t *tx) end(err error) error {
+	t.conn.doomed = !t.stop()
+	return err
+}
