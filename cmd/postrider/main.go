@@ -1,0 +1,105 @@
+// Command postrider is the relay process and the operator's tool. It works on
+// any service's outbox and consumers, through their tables alone.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/postrider/postrider/internal/cli"
+	"github.com/postrider/postrider/internal/migrate"
+	"github.com/postrider/postrider/internal/sqldb"
+	"github.com/postrider/postrider/outbox"
+)
+
+func main() { cli.Main(newRoot()) }
+
+// app holds the settings that every command shares.
+type app struct {
+	db   cli.Database
+	json bool
+}
+
+// commands builds the subcommands. Each file adds its own in an init function.
+var commands []func(*app) *cobra.Command
+
+func newRoot() *cobra.Command {
+	a := &app{}
+	root := &cobra.Command{
+		Use:   "postrider",
+		Short: "Relay a transactional outbox, and operate its routes and consumers",
+		Long: `Relay a transactional outbox, and operate its routes and consumers.
+
+Every flag is also a variable and a key of the --config file:
+--db is POSTRIDER_DB and db, and relay's --to is POSTRIDER_RELAY_TO and relay.to.
+
+Exit status: 0 done, 1 failed, 2 bad usage or setting, 3 a check found a problem, 4 not found.`,
+	}
+	a.db.AddFlags(root.PersistentFlags())
+	root.PersistentFlags().BoolVar(&a.json, "json", false, "print JSON for scripts instead of tables")
+	for _, command := range commands {
+		root.AddCommand(command(a))
+	}
+	return root
+}
+
+// withStore makes a RunE that works on the store, which must be migrated.
+func (a *app) withStore(run func(cmd *cobra.Command, args []string, store *outbox.Store) error) func(*cobra.Command, []string) error {
+	return func(cmd *cobra.Command, args []string) error {
+		store, err := openExisting(a.db)
+		if err != nil {
+			return err
+		}
+		defer store.Close()
+		if err := requireMigrated(cmd.Context(), store); err != nil {
+			return err
+		}
+		return run(cmd, args, store)
+	}
+}
+
+// openExisting does not let a mistyped SQLite path leave an empty database behind.
+func openExisting(db cli.Database) (*outbox.Store, error) {
+	if path, ok := strings.CutPrefix(db.URL, "sqlite:"); ok && path != "" {
+		if _, err := os.Stat(strings.TrimPrefix(path, "//")); errors.Is(err, fs.ErrNotExist) {
+			return nil, fmt.Errorf("there is no database at %s; 'postrider migrate' creates one", path)
+		}
+	}
+	return db.Open()
+}
+
+var errNotMigrated = errors.New("run 'postrider migrate'")
+
+func requireMigrated(ctx context.Context, store *outbox.Store) error {
+	version, err := schemaVersion(ctx, store)
+	if latest := migrate.Latest(sqldb.Of(store)); err == nil && version < latest {
+		return fmt.Errorf("schema %q is at version %d, and this build needs %d: %w", store.Schema(), version, latest, errNotMigrated)
+	}
+	return err
+}
+
+func schemaVersion(ctx context.Context, store *outbox.Store) (version int, err error) {
+	err = sqldb.Of(store).View(ctx, func(tx *sqldb.Tx) (err error) {
+		version, err = migrate.Version(tx)
+		return err
+	})
+	if err != nil {
+		return 0, fmt.Errorf("the database: %w", err)
+	}
+	return version, nil
+}
+
+// report prints what a command did: value with --json, and a sentence without.
+func (a *app) report(cmd *cobra.Command, value any, format string, args ...any) error {
+	if a.json {
+		return cli.PrintJSON(cmd.OutOrStdout(), value)
+	}
+	_, err := fmt.Fprintln(cmd.OutOrStdout(), cli.Text(fmt.Sprintf(format, args...)))
+	return err
+}

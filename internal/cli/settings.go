@@ -1,0 +1,195 @@
+package cli
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+	"github.com/spf13/viper"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+)
+
+const (
+	configFlag        = "config"
+	variablePrefix    = "POSTRIDER_"
+	serviceAnnotation = "service"
+)
+
+var configFormats = []string{"yaml", "yml", "toml", "json"}
+
+// Service marks a long-running command, whose settings may leave out the
+// command's name. Other commands must not pick up a filter meant for a service.
+func Service(cmd *cobra.Command) *cobra.Command {
+	cmd.Annotations = map[string]string{serviceAnnotation: "true"}
+	return cmd
+}
+
+// keys returns the names of a flag that cmd declares, the most specific first.
+func keys(cmd *cobra.Command, flag *pflag.Flag) []string {
+	key := strings.Join(append(strings.Fields(cmd.CommandPath())[1:], flag.Name), ".")
+	if cmd.Annotations[serviceAnnotation] != "" {
+		return []string{key, flag.Name}
+	}
+	return []string{key}
+}
+
+func variable(key string) string {
+	return variablePrefix + strings.ToUpper(strings.NewReplacer(".", "_", "-", "_").Replace(key))
+}
+
+// LoadSettings gives each flag of cmd that is not on the command line its value
+// from a variable or else the file. It returns the variables that have our
+// prefix but are no setting. [Run] calls it; so must a completion function.
+func LoadSettings(cmd *cobra.Command) (strays []string, err error) {
+	path, _ := cmd.Flags().GetString(configFlag)
+	path = cmp.Or(path, os.Getenv(variable(configFlag)))
+	file, err := readFile(path)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	var problems []error
+	var known []string
+	walk(cmd.Root(), func(owner *cobra.Command) {
+		owner.LocalFlags().VisitAll(func(flag *pflag.Flag) {
+			if flag.Annotations[cobra.FlagSetByCobraAnnotation] != nil {
+				return
+			}
+			known = append(known, keys(owner, flag)...)
+			if cmd.Flags().Lookup(flag.Name) == flag {
+				problems = append(problems, load(flag, keys(owner, flag), file, path))
+			}
+		})
+	})
+	for _, key := range slices.Sorted(maps.Keys(file)) {
+		isSection := slices.ContainsFunc(known, func(k string) bool { return strings.HasPrefix(k, key+".") })
+		if key == configFlag || !slices.Contains(known, key) && (!isSection || file[key] != nil) {
+			problems = append(problems, fmt.Errorf("%s: unknown key %q%s", path, key, suggest(key, known)))
+		}
+	}
+	for _, entry := range os.Environ() {
+		name, _, _ := strings.Cut(entry, "=")
+		if strings.HasPrefix(name, variablePrefix) && !strings.HasPrefix(name, variablePrefix+"TEST_") &&
+			!slices.ContainsFunc(known, func(key string) bool { return variable(key) == name }) {
+			strays = append(strays, name)
+		}
+	}
+	return strays, errors.Join(problems...)
+}
+
+// suggest names the places where a misplaced key would be understood.
+func suggest(key string, known []string) string {
+	leaf := func(key string) string { return key[strings.LastIndex(key, ".")+1:] }
+	matches := slices.DeleteFunc(slices.Clone(known), func(k string) bool { return k == key || leaf(k) != leaf(key) })
+	if len(matches) == 0 {
+		return ""
+	}
+	return "; did you mean " + strings.Join(slices.Compact(slices.Sorted(slices.Values(matches))), " or ") + "?"
+}
+
+// readFile returns a file's values by dotted key, with "-" for "_".
+func readFile(path string) (map[string]any, error) {
+	if path == "" {
+		return nil, nil
+	}
+	format := strings.ToLower(strings.TrimPrefix(filepath.Ext(path), "."))
+	if !slices.Contains(configFormats, format) {
+		return nil, errors.New("the name of a configuration file must end in .yaml, .yml, .toml or .json")
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, errors.Unwrap(err) // the caller names the path
+	}
+	defer file.Close()
+	v := viper.New()
+	v.SetConfigType(format)
+	if err := v.ReadConfig(transform.NewReader(file, unicode.BOMOverride(transform.Nop))); err != nil {
+		return nil, err
+	}
+	values := map[string]any{}
+	for _, written := range v.AllKeys() {
+		key := strings.ReplaceAll(written, "_", "-")
+		if _, twice := values[key]; twice {
+			return nil, fmt.Errorf("the key %q is given twice", key)
+		}
+		values[key] = v.Get(written)
+	}
+	return values, nil
+}
+
+func load(flag *pflag.Flag, keys []string, file map[string]any, path string) error {
+	origin, value := "--"+flag.Name, any(nil)
+	for _, key := range slices.Backward(keys) {
+		if file[key] != nil && !flag.Changed {
+			origin, value = path+": "+key, file[key]
+		}
+	}
+	for _, key := range slices.Backward(keys) {
+		if text := strings.TrimSpace(os.Getenv(variable(key))); text != "" && !flag.Changed {
+			origin, value = variable(key), text
+		}
+	}
+	if value != nil {
+		if err := set(flag, value); err != nil {
+			return fmt.Errorf("%s: %w", origin, err)
+		}
+		flag.Changed = true
+	}
+	if flag.Value.Type() == "duration" && strings.HasPrefix(flag.Value.String(), "-") {
+		return fmt.Errorf("%s: %s is negative", origin, flag.Value)
+	}
+	return nil
+}
+
+// set passes a value through the flag's own parser, so that a flag, a variable
+// and a file accept and refuse the same things.
+func set(flag *pflag.Flag, value any) error {
+	kind := flag.Value.Type()
+	list, isList := flag.Value.(pflag.SliceValue)
+	text, isText := value.(string)
+	switch {
+	case kind == structuredType && !isText:
+		encoded, err := json.Marshal(value)
+		if err != nil {
+			return err
+		}
+		text = string(encoded)
+	case isList && (!isText || strings.HasPrefix(text, "[")):
+		var items []string
+		if err := decode(value, &items); err != nil {
+			return err
+		}
+		return list.Replace(items)
+	case !isText:
+		switch value := value.(type) {
+		case float64:
+			text = strconv.FormatFloat(value, 'f', -1, 64)
+		case time.Time:
+			text = value.Format(time.RFC3339Nano)
+		case []any:
+			return errors.New("it takes one value, not a list")
+		default:
+			text = fmt.Sprint(value)
+		}
+		if _, isTime := value.(time.Time); kind == "string" && !isTime {
+			return errors.New("it takes text, so put the value in quotes") // YAML has already read 007 as 7
+		}
+	}
+	err := flag.Value.Set(text)
+	if _, ok := errors.AsType[*strconv.NumError](err); ok {
+		return fmt.Errorf("%q is not a valid %s", text, kind)
+	} else if err != nil && kind == "duration" {
+		return fmt.Errorf("%q is not a duration with a unit, such as 500ms, 5s or 24h", text)
+	}
+	return err
+}
