@@ -11,7 +11,9 @@ import (
 	"strconv"
 	"time"
 
+	"golang.org/x/text/encoding"
 	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 
 	"github.com/postrider/postrider/outbox"
 )
@@ -153,7 +155,7 @@ func pathID(r *http.Request) ID {
 
 // decode takes an empty body as an empty object.
 func decode(r *http.Request, body any) error {
-	decoder := json.NewDecoder(unicode.UTF8BOM.NewDecoder().Reader(r.Body))
+	decoder := json.NewDecoder(transform.NewReader(r.Body, unicode.BOMOverride(encoding.UTF8Validator)))
 	decoder.DisallowUnknownFields()
 	err := decoder.Decode(body)
 	if err == nil {
