@@ -10,6 +10,7 @@ CREATE TABLE postrider.routes (
     paused      boolean NOT NULL DEFAULT false,
     sent        bigint NOT NULL DEFAULT 0,
     saved_at    bigint,
+    rewound_at  bigint,                    -- when the log was last found to have lost commits
     error       text NOT NULL DEFAULT ''   -- why it is not moving, if it is not
 );
 

@@ -10,6 +10,7 @@ CREATE TABLE postrider.routes (
     paused      BOOLEAN NOT NULL DEFAULT false,
     sent        INTEGER NOT NULL DEFAULT 0,
     saved_at    INTEGER,
+    rewound_at  INTEGER,
     error       TEXT NOT NULL DEFAULT ''
 );
 

@@ -1,0 +1,73 @@
+package relay
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"fmt"
+
+	"github.com/postrider/postrider/internal/held"
+	"github.com/postrider/postrider/internal/sqldb"
+	"github.com/postrider/postrider/outbox"
+)
+
+// ErrNoRoute reports a route that has never run on this store, or was removed.
+var ErrNoRoute = errors.New("there is no such route")
+
+// Pause stops a route in every process. Its leader notices within a third of
+// its lease, and finishes the batch in flight.
+func Pause(ctx context.Context, store *outbox.Store, name string) error {
+	return change(ctx, store, name, `paused = true`)
+}
+
+// Resume undoes [Pause].
+func Resume(ctx context.Context, store *outbox.Store, name string) error {
+	return change(ctx, store, name, `paused = false`)
+}
+
+// Rewind moves a route, even a running one, to just after a position; 0 is the
+// beginning. Moving it forwards passes over messages for good. What it holds stays held.
+func Rewind(ctx context.Context, store *outbox.Store, name string, position int64) error {
+	if position < 0 {
+		return fmt.Errorf("route %s: the position %d is negative", name, position)
+	}
+	cursor, err := store.CursorAt(ctx, position)
+	if err != nil {
+		return err
+	}
+	return change(ctx, store, name, `cursor = $2, position = $3, settled = $4, epoch = epoch + 1,
+		leader = '', lease_until = 0, error = '', rewound_at = NULL`, encode(cursor), cursor.Position(), cursor.Settled())
+}
+
+func change(ctx context.Context, store *outbox.Store, name, assignments string, args ...any) error {
+	changed, err := sqldb.Of(store).Exec(ctx, `UPDATE postrider.routes SET `+assignments+` WHERE name = $1`, append([]any{name}, args...)...)
+	if err == nil && changed == 0 {
+		err = ErrNoRoute
+	}
+	if err != nil {
+		return fmt.Errorf("route %q: %w", name, err)
+	}
+	return nil
+}
+
+// Remove forgets a route's cursor and what it holds, so that it no longer holds
+// back retention. It refuses while a process leads the route.
+func Remove(ctx context.Context, store *outbox.Store, name string) error {
+	err := sqldb.Of(store).Update(ctx, func(tx *sqldb.Tx) error {
+		var led bool
+		switch err := tx.Row(`DELETE FROM postrider.routes WHERE name = $1 RETURNING lease_until > {now}`, name).Scan(&led); {
+		case errors.Is(err, sql.ErrNoRows):
+			return ErrNoRoute
+		case err != nil:
+			return err
+		case led:
+			return errors.New("a relay is running it; stop that or pause the route first")
+		}
+		_, err := tx.Exec(`DELETE FROM postrider.held WHERE owner = $1`, string(held.Route(name)))
+		return err
+	})
+	if err != nil {
+		return fmt.Errorf("route %q: %w", name, err)
+	}
+	return nil
+}

@@ -1,0 +1,110 @@
+package relay
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/postrider/postrider/internal/held"
+	"github.com/postrider/postrider/outbox"
+)
+
+var (
+	// errNotReached is the result of a message that follows a failed one of its stream.
+	errNotReached = errors.New("an earlier message of the stream was not accepted")
+	// errOutOfTime is the result of a message that a slow but working sink did not get to.
+	errOutOfTime = errors.New("the sink ran out of time")
+)
+
+// send offers messages to the sink once, keeping each stream in order. It returns
+// nil if all were accepted, and otherwise a result for each.
+func (t *term) send(messages []outbox.Message) []error {
+	var results []error
+	failed := map[string]bool{}
+	for _, wave := range t.waves(messages) {
+		batch := messages
+		if len(failed) > 0 {
+			wave = slices.DeleteFunc(wave, func(i int) bool {
+				if failed[held.Lane(&messages[i])] {
+					results[i] = errNotReached
+				}
+				return results[i] != nil
+			})
+		}
+		if len(wave) < len(messages) || t.Topic != nil {
+			batch = make([]outbox.Message, len(wave))
+			for n, i := range wave {
+				if batch[n] = messages[i]; t.Topic != nil {
+					batch[n].Topic = t.Topic(messages[i])
+				}
+			}
+		}
+		t.accepted += int64(len(batch))
+		for n, err := range t.publish(batch) {
+			lane := held.Lane(&batch[n])
+			if failed[lane] {
+				err = errNotReached
+			}
+			if err != nil {
+				if results == nil {
+					results = make([]error, len(messages))
+				}
+				results[wave[n]], failed[lane] = err, true
+				t.accepted--
+			}
+		}
+	}
+	return results
+}
+
+// waves splits the indexes of messages into the calls that the sink needs: one
+// if it keeps order itself, and otherwise as many as the longest stream has messages.
+func (t *term) waves(messages []outbox.Message) [][]int {
+	ordered, _ := t.Sink.(outbox.OrderedSink)
+	var depths map[outbox.Stream]int
+	if ordered == nil || !ordered.KeepsOrder() {
+		depths = make(map[outbox.Stream]int, len(messages))
+	}
+	waves := [][]int{make([]int, 0, len(messages))}
+	for i := range messages {
+		depth := 0
+		if m := &messages[i]; depths != nil && m.HasStream() {
+			depths[m.Stream]++
+			depth = depths[m.Stream] - 1
+		}
+		if depth == len(waves) {
+			waves = append(waves, nil)
+		}
+		waves[depth] = append(waves[depth], i)
+	}
+	return waves
+}
+
+func (t *term) publish(batch []outbox.Message) []error {
+	if len(batch) == 0 {
+		return nil
+	}
+	if err := t.working.Err(); err != nil {
+		return outbox.FailAll(len(batch), err)
+	}
+	ctx, cancel := context.WithTimeout(t.working, t.config.PublishTimeout)
+	defer cancel()
+	results := t.Sink.Publish(ctx, batch)
+	if len(results) != 0 && len(results) != len(batch) {
+		return outbox.FailAll(len(batch), outbox.Unavailable(fmt.Errorf("the sink gave %d results for %d messages", len(results), len(batch)), 0))
+	}
+	if ctx.Err() != nil {
+		progressed := slices.Contains(results, nil)
+		for i, err := range results {
+			switch {
+			case err == nil || outbox.IsPermanent(err):
+			case progressed:
+				results[i] = errOutOfTime
+			default:
+				results[i] = outbox.Unavailable(fmt.Errorf("no answer within %s: %w", t.config.PublishTimeout, err), 0)
+			}
+		}
+	}
+	return results
+}
