@@ -21,8 +21,10 @@ var wellKnown = map[reflect.Type]string{
 	reflect.TypeFor[json.Number](): "number",
 }
 
-// idName matches id, ticket_id, ticketId, TicketID and their plurals, but not paid or VALID.
 var idName = regexp.MustCompile(`(^|[_.-])(?i:ids?)$|[a-z0-9](Id|ID)s?$`)
+
+// IsIDName is true of id, ticket_id, ticketId, TicketID and their plurals, but not of paid or VALID.
+func IsIDName(name string) bool { return idName.MatchString(name) }
 
 // derive describes t as encoding/json would see it. above lists the types that enclose it.
 func derive(t reflect.Type, above []reflect.Type) (s *Shape, err error) {
@@ -131,7 +133,7 @@ func (s *Shape) applyTags(jsonOptions []string, tag string) error {
 	for leaf.Elem != nil {
 		leaf = leaf.Elem
 	}
-	leaf.ID = leaf.isComparable() && idName.MatchString(s.Name)
+	leaf.ID = leaf.isComparable() && IsIDName(s.Name)
 	for option := range strings.SplitSeq(tag, ",") {
 		switch name, set, _ := strings.Cut(strings.TrimSpace(option), "="); {
 		case name == "":

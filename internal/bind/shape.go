@@ -16,19 +16,19 @@ type Shape struct {
 	// Type is a key of kinds.
 	Type string `json:"type"`
 	// Optional allows a field to be absent, null or its type's zero value.
-	Optional bool `json:"optional,omitempty"`
+	Optional bool `json:"optional,omitzero"`
 	// Nullable allows null.
-	Nullable bool `json:"nullable,omitempty"`
+	Nullable bool `json:"nullable,omitzero"`
 	// Quoted wants a number or a boolean inside a string.
-	Quoted bool `json:"quoted,omitempty"`
+	Quoted bool `json:"quoted,omitzero"`
 	// ID refuses placeholder ids.
-	ID bool `json:"id,omitempty"`
+	ID bool `json:"id,omitzero"`
 	// OneOf, if set, lists the values allowed.
 	OneOf []string `json:"one_of,omitempty"`
 	// Length, if set, is the exact length of an array.
-	Length int `json:"length,omitempty"`
+	Length int `json:"length,omitzero"`
 	// Up, in a recursive shape, counts the levels up to the shape that it repeats.
-	Up int `json:"up,omitempty"`
+	Up int `json:"up,omitzero"`
 	// Key describes the keys of a map.
 	Key *Shape `json:"key,omitempty"`
 	// Elem describes the values of an array or a map.
