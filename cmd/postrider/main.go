@@ -52,34 +52,35 @@ Exit status: 0 done, 1 failed, 2 bad usage or setting, 3 a check found a problem
 // withStore makes a RunE that works on the store, which must be migrated.
 func (a *app) withStore(run func(cmd *cobra.Command, args []string, store *outbox.Store) error) func(*cobra.Command, []string) error {
 	return func(cmd *cobra.Command, args []string) error {
-		store, err := openExisting(a.db)
+		store, err := a.db.Open()
 		if err != nil {
 			return err
 		}
 		defer store.Close()
-		if err := requireMigrated(cmd.Context(), store); err != nil {
+		if err := requireMigrated(cmd.Context(), a.db, store); err != nil {
 			return err
 		}
 		return run(cmd, args, store)
 	}
 }
 
-// openExisting does not let a mistyped SQLite path leave an empty database behind.
-func openExisting(db cli.Database) (*outbox.Store, error) {
-	if path, ok := strings.CutPrefix(db.URL, "sqlite:"); ok && path != "" {
+// requireFile keeps a mistyped SQLite path from leaving an empty database behind.
+func requireFile(db cli.Database) error {
+	if path, ok := strings.CutPrefix(db.URL, "sqlite:"); ok {
 		if _, err := os.Stat(strings.TrimPrefix(path, "//")); errors.Is(err, fs.ErrNotExist) {
-			return nil, fmt.Errorf("there is no database at %s; 'postrider migrate' creates one", path)
+			return fmt.Errorf("there is no database at %s; 'postrider migrate' creates one", path)
 		}
 	}
-	return db.Open()
+	return nil
 }
 
-var errNotMigrated = errors.New("run 'postrider migrate'")
-
-func requireMigrated(ctx context.Context, store *outbox.Store) error {
+func requireMigrated(ctx context.Context, db cli.Database, store *outbox.Store) error {
+	if err := requireFile(db); err != nil {
+		return err
+	}
 	version, err := schemaVersion(ctx, store)
 	if latest := migrate.Latest(sqldb.Of(store)); err == nil && version < latest {
-		return fmt.Errorf("schema %q is at version %d, and this build needs %d: %w", store.Schema(), version, latest, errNotMigrated)
+		return fmt.Errorf("schema %q is at version %d, and this build needs %d: run 'postrider migrate'", store.Schema(), version, latest)
 	}
 	return err
 }

@@ -1,0 +1,140 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/postrider/postrider/internal/cli"
+	"github.com/postrider/postrider/outbox"
+	"github.com/postrider/postrider/relay"
+)
+
+func init() { commands = append(commands, relayCommand) }
+
+type relaySettings struct {
+	routeSettings
+	config       relay.Config
+	notifyURL    string
+	listen       string
+	drain        bool
+	drainTimeout time.Duration
+}
+
+func relayCommand(a *app) *cobra.Command {
+	var s relaySettings
+	cmd := cli.Service(&cobra.Command{
+		Use:   "relay",
+		Short: "Forward committed messages to a broker, a webhook or standard output",
+		Long: `Forward committed messages to a broker, a webhook or standard output.
+
+Run two or more for availability: one leads each route, and another takes over if it stops.`,
+		Example: `  postrider relay --db postgres://localhost/app --to nats://localhost:4222 --listen :9464
+  postrider relay --db sqlite:outbox.db --to stdout --drain
+  postrider relay --config postrider.yaml`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return s.run(cmd.Context(), a) },
+	})
+	flags := cmd.Flags()
+	flags.SortFlags = false
+	s.addFlags(flags)
+	flags.BoolVar(&s.drain, "drain", false, "forward what is committed and exit, with status 3 if anything is left held")
+	flags.DurationVar(&s.drainTimeout, "drain-timeout", 0, "with --drain, fail after this long (default: outlast any outage)")
+	flags.StringVar(&s.listen, "listen", "", "`address` on which to serve /healthz, /readyz and /metrics")
+	flags.StringVar(&s.notifyURL, "notify-db", "", "direct PostgreSQL `URL` on which to hear of new messages, where --db is a pooler")
+	flags.IntVar(&s.config.BatchSize, "batch-size", outbox.DefaultBatchSize, "most messages in a batch")
+	flags.IntVar(&s.config.BatchBytes, "batch-bytes", outbox.DefaultBatchBytes, "bytes at which a batch ends")
+	flags.DurationVar(&s.config.PollInterval, "poll-interval", 0, "longest wait between reads of an idle log (default 1s, and 300ms on SQLite)")
+	flags.DurationVar(&s.config.Lease, "lease", 3*time.Second, "how long a route stays with a process that has gone silent")
+	flags.DurationVar(&s.config.MaxBackoff, "max-backoff", 5*time.Second, "longest wait between retries")
+	flags.DurationVar(&s.config.PublishTimeout, "publish-timeout", 30*time.Second, "how long the destination may take over one batch")
+	flags.DurationVar(&s.config.DatabaseTimeout, "database-timeout", 10*time.Second, "how long the database may leave a statement unanswered")
+	flags.DurationVar(&s.config.ShutdownTimeout, "shutdown-timeout", 5*time.Second, "how long to wait for the batch in flight when stopping")
+	return cmd
+}
+
+func (s *relaySettings) check() error {
+	var problems []error
+	require := func(ok bool, text string) {
+		if !ok {
+			problems = append(problems, errors.New(text))
+		}
+	}
+	require(s.config.BatchSize > 0, "batch-size must be at least 1")
+	require(s.config.BatchBytes > 0, "batch-bytes must be at least 1")
+	require(s.config.Lease >= 100*time.Millisecond, "lease must be at least 100ms")
+	require(s.config.MaxBackoff > 0, "max-backoff must be more than 0")
+	require(s.config.PublishTimeout > 0, "publish-timeout must be more than 0")
+	require(s.config.DatabaseTimeout > 0, "database-timeout must be more than 0")
+	require(s.config.ShutdownTimeout > 0, "shutdown-timeout must be more than 0")
+	return errors.Join(problems...)
+}
+
+func (s *relaySettings) run(ctx context.Context, a *app) error {
+	if err := s.check(); err != nil {
+		return cli.WithStatus(cli.ExitUsage, err)
+	}
+	routes, err := s.open()
+	if err != nil {
+		return cli.WithStatus(cli.ExitUsage, err)
+	}
+	defer closeSinks(routes)
+	store, err := a.db.OpenWith(outbox.Config{ListenURL: s.notifyURL})
+	if err != nil {
+		return err
+	}
+	defer store.Close()
+	r, err := relay.New(store, s.config, routes...)
+	if err != nil {
+		return cli.WithStatus(cli.ExitUsage, err)
+	}
+	stopServing, err := a.monitor(ctx, s.listen, store, r.Ready)
+	if err != nil {
+		return err
+	}
+	defer stopServing()
+	if !s.drain {
+		return s.boundShutdown(ctx, r.Run)
+	}
+
+	// A service waits for its database, but a script wants to hear of a wrong URL.
+	if err := requireMigrated(ctx, a.db, store); err != nil {
+		return err
+	}
+	if s.drainTimeout > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, s.drainTimeout)
+		defer cancel()
+	}
+	switch err := s.boundShutdown(ctx, r.Drain); {
+	case errors.Is(ctx.Err(), context.DeadlineExceeded) && err != nil:
+		return fmt.Errorf("not drained within %s: %w", s.drainTimeout, err)
+	case errors.Is(err, relay.ErrHeld):
+		return cli.WithStatus(cli.ExitUnhealthy, fmt.Errorf("%w; see 'postrider held causes'", err))
+	default:
+		return err
+	}
+}
+
+// boundShutdown gives up on a relay that is stuck in a call which cannot be
+// cancelled, such as a write to a full pipe. Its cursor is not past that batch.
+func (s *relaySettings) boundShutdown(ctx context.Context, run func(context.Context) error) error {
+	done := make(chan error, 1)
+	go func() { done <- run(ctx) }()
+	select {
+	case err := <-done:
+		return err
+	case <-ctx.Done():
+		slog.Info("stopping")
+	}
+	select {
+	case err := <-done:
+		return err
+	case <-time.After(s.config.ShutdownTimeout + s.config.Lease + 3*time.Second):
+		return errors.New("a destination did not let go of the batch in flight, which will be sent again")
+	}
+}

@@ -1,0 +1,197 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"os"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/spf13/pflag"
+
+	"github.com/postrider/postrider/internal/cli"
+	"github.com/postrider/postrider/outbox"
+	"github.com/postrider/postrider/relay"
+	"github.com/postrider/postrider/transport"
+)
+
+// A routeSpec is a route as an operator writes it.
+type routeSpec struct {
+	Name        string   `json:"name"`
+	To          string   `json:"to"`
+	Tenants     []string `json:"tenants"`
+	StreamTypes []string `json:"stream-types"`
+	Topics      []string `json:"topics"`
+	StartAtEnd  bool     `json:"start-at-end"`
+}
+
+// routeSettings is either one route, from flags of its own, or a list.
+type routeSettings struct {
+	one  routeSpec
+	list []routeSpec
+}
+
+var errNoRoutes = errors.New("no destination: give --to, or routes in the --config file")
+
+func (s *routeSettings) addFlags(flags *pflag.FlagSet) {
+	flags.StringVar(&s.one.To, "to", "", "destination: stdout, or a postgres, kafka, nats, amqp, redis or http `URL`")
+	flags.StringVar(&s.one.Name, "name", "", "`name` of the route and its cursor (default \"default\"); with routes, the only one to run")
+	flags.StringSliceVar(&s.one.Tenants, "tenants", nil, "forward only these tenants' streams")
+	flags.StringSliceVar(&s.one.StreamTypes, "stream-types", nil, "forward only streams of these types")
+	flags.StringSliceVar(&s.one.Topics, "topics", nil, "rename topics, as FROM=TO or *=TO; TO may use {topic}, {tenant}, {stream_type} and {type}")
+	flags.BoolVar(&s.one.StartAtEnd, "start-at-end", false, "if the route is new, pass over what is already committed")
+	cli.List(flags, &s.list, "routes", "several routes, each with the keys name, to, tenants, stream-types, topics and start-at-end")
+}
+
+func (s *routeSettings) specs() ([]routeSpec, error) {
+	one := s.one
+	switch {
+	case len(s.list) == 0 && one.To == "":
+		return nil, errNoRoutes
+	case len(s.list) == 0:
+		one.Name = cmp.Or(one.Name, "default")
+		return []routeSpec{one}, nil
+	case one.To != "" || one.StartAtEnd || len(one.Tenants)+len(one.StreamTypes)+len(one.Topics) > 0:
+		return nil, errors.New("with routes, put to, tenants, stream-types, topics and start-at-end inside each route")
+	case one.Name == "":
+		return s.list, nil
+	}
+	named := slices.DeleteFunc(slices.Clone(s.list), func(spec routeSpec) bool { return spec.Name != one.Name })
+	if len(named) == 0 {
+		return nil, fmt.Errorf("name: none of the routes is named %q", one.Name)
+	}
+	return named, nil
+}
+
+// open returns the routes with their sinks, which need no server to be up.
+func (s *routeSettings) open() ([]relay.Route, error) {
+	specs, err := s.specs()
+	if err != nil {
+		return nil, err
+	}
+	var routes []relay.Route
+	for i, spec := range specs {
+		route, err := spec.open()
+		if err != nil {
+			closeSinks(routes)
+			return nil, fmt.Errorf("route %s: %w", cmp.Or(spec.Name, fmt.Sprint(i+1)), err)
+		}
+		routes = append(routes, route)
+	}
+	return routes, nil
+}
+
+func (spec routeSpec) open() (route relay.Route, err error) {
+	route = relay.Route{Name: spec.Name, StartAtEnd: spec.StartAtEnd,
+		Streams: outbox.Selection{Tenants: trimEach(spec.Tenants), StreamTypes: trimEach(spec.StreamTypes)}}
+	if spec.Name == "" {
+		return route, errors.New("it has no name")
+	}
+	if route.Topic, err = topicMapping(spec.Topics); err != nil {
+		return route, fmt.Errorf("topics: %w", err)
+	}
+	url, err := expandVariables(spec.To)
+	if err == nil {
+		route.Sink, err = transport.OpenSink(url, slog.With("route", spec.Name))
+	}
+	if err != nil {
+		return route, fmt.Errorf("to: %w", err)
+	}
+	return route, nil
+}
+
+// trimEach keeps "a, b" from selecting a tenant " b", and so losing b's messages.
+func trimEach(values []string) []string {
+	for i, value := range values {
+		values[i] = strings.TrimSpace(value)
+	}
+	return values
+}
+
+// closeSinks does not wait long for a broker that has gone silent.
+func closeSinks(routes []relay.Route) {
+	var closing sync.WaitGroup
+	for _, route := range routes {
+		closing.Go(func() { _ = route.Sink.(io.Closer).Close() })
+	}
+	closed := make(chan struct{})
+	go func() {
+		closing.Wait()
+		close(closed)
+	}()
+	select {
+	case <-closed:
+	case <-time.After(time.Second):
+	}
+}
+
+var variableReference = regexp.MustCompile(`\$\{\w+\}`)
+
+// expandVariables replaces ${NAME}, so that a file of routes need hold no secret.
+func expandVariables(text string) (expanded string, err error) {
+	expanded = variableReference.ReplaceAllStringFunc(text, func(reference string) string {
+		name := strings.Trim(reference, "${}")
+		if os.Getenv(name) == "" {
+			err = fmt.Errorf("the variable %s is not set", name)
+		}
+		return os.Getenv(name)
+	})
+	return expanded, err
+}
+
+var (
+	placeholder = regexp.MustCompile(`\{[^{}]*\}?|\}`)
+	topicFields = map[string]func(outbox.Message) string{
+		"{topic}":       func(m outbox.Message) string { return m.Topic },
+		"{tenant}":      func(m outbox.Message) string { return m.Stream.Tenant },
+		"{stream_type}": func(m outbox.Message) string { return m.Stream.Type },
+		"{type}":        func(m outbox.Message) string { return m.Type },
+	}
+)
+
+// topicMapping compiles rules of the form FROM=TO. A topic with no rule keeps its name.
+func topicMapping(rules []string) (func(outbox.Message) string, error) {
+	if len(rules) == 0 {
+		return nil, nil
+	}
+	// Each template is its literal text, with a field after every piece but the last.
+	type template struct {
+		pieces []string
+		fields []func(outbox.Message) string
+	}
+	templates := map[string]*template{}
+	for _, rule := range rules {
+		from, to, _ := strings.Cut(rule, "=")
+		if from, to = strings.TrimSpace(from), strings.TrimSpace(to); from == "" || to == "" || from != "*" && strings.Contains(from, "*") {
+			return nil, fmt.Errorf("%q is not of the form FROM=TO, where FROM is a topic or * alone", rule)
+		}
+		if templates[from] != nil {
+			return nil, fmt.Errorf("there are two rules for %q", from)
+		}
+		t := &template{pieces: placeholder.Split(to, -1)}
+		for _, name := range placeholder.FindAllString(to, -1) {
+			if topicFields[name] == nil {
+				return nil, fmt.Errorf("%s in %q is not {topic}, {tenant}, {stream_type} or {type}", name, rule)
+			}
+			t.fields = append(t.fields, topicFields[name])
+		}
+		templates[from] = t
+	}
+	return func(m outbox.Message) string {
+		t := cmp.Or(templates[m.Topic], templates["*"])
+		if t == nil {
+			return m.Topic
+		}
+		topic := t.pieces[0]
+		for i, field := range t.fields {
+			topic += field(m) + t.pieces[i+1]
+		}
+		return topic
+	}, nil
+}
