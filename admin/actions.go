@@ -1,7 +1,6 @@
 package admin
 
 import (
-	"cmp"
 	"context"
 	"database/sql"
 	"slices"
@@ -78,11 +77,12 @@ func checkReason(reason string) error {
 
 // Actions returns the latest actions, newest first: 100 if limit is 0.
 func (a *Admin) Actions(ctx context.Context, limit int) ([]Action, error) {
-	if limit = cmp.Or(limit, 100); limit < 0 || limit > MaxLimit {
-		return nil, invalid("the limit must be from 1 to %d", MaxLimit)
+	limit, err := checkLimit(limit)
+	if err != nil {
+		return nil, err
 	}
 	actions := []Action{}
-	err := a.viewEach(ctx, func(d Database, tx *sqldb.Tx) error {
+	err = a.viewEach(ctx, func(d Database, tx *sqldb.Tx) error {
 		return tx.Query(func(rows *sql.Rows) error {
 			action := Action{Database: d.Name}
 			err := rows.Scan(stored{&action.At}, &action.Actor, &action.Verb, &action.Target, &action.Reason, &action.Count)

@@ -59,6 +59,14 @@ func checkText(texts ...string) error {
 	return nil
 }
 
+// checkStream checks a filter's "tenant/type/id", which may be empty.
+func checkStream(text string) error {
+	if _, err := outbox.ParseStream(text); err != nil && text != "" {
+		return invalid("%v", err)
+	}
+	return checkText(text)
+}
+
 // A Database is a store, and the name by which results refer to it.
 type Database struct {
 	// Name is the store's schema by default.
@@ -138,13 +146,22 @@ type Page struct{ Offset, Limit int }
 // MaxLimit is the most rows of one page.
 const MaxLimit = 10_000
 
+func checkLimit(limit int) (int, error) {
+	if limit < 0 || limit > MaxLimit {
+		return 0, invalid("the limit must be from 1 to %d", MaxLimit)
+	}
+	return cmp.Or(limit, 100), nil
+}
+
 // paged cuts a page out of the databases' lists laid end to end. count and read
 // see the same rows, and read adds its own to the result.
 func (a *Admin) paged(ctx context.Context, page Page, count func(*sqldb.Tx) (int, error), read func(Database, *sqldb.Tx, Page) error) (total int, err error) {
-	if page.Offset < 0 || page.Limit < 0 || page.Limit > MaxLimit {
-		return 0, invalid("a page's offset must not be negative, and its limit must be from 1 to %d", MaxLimit)
+	if page.Offset < 0 {
+		return 0, invalid("the offset is negative")
 	}
-	page.Limit = cmp.Or(page.Limit, 100)
+	if page.Limit, err = checkLimit(page.Limit); err != nil {
+		return 0, err
+	}
 	err = a.viewEach(ctx, func(d Database, tx *sqldb.Tx) error {
 		n, err := count(tx)
 		if err == nil && page.Offset < n && page.Limit > 0 {

@@ -35,9 +35,16 @@ const gapCondition = `($1 = '' OR consumer = $1) AND ($2 = '' OR lane = $2)`
 
 func (f GapFilter) String() string { return cmp.Or(strings.TrimSpace(f.Consumer+" "+f.Stream), "all") }
 
+func (a *Admin) checkGapFilter(ctx context.Context, f GapFilter) error {
+	if err := checkStream(f.Stream); err != nil || f.Consumer == "" {
+		return err
+	}
+	return a.requireOwner(ctx, ConsumerOwner(f.Consumer))
+}
+
 // Gaps returns a page of gaps, oldest first in each database, and their total.
 func (a *Admin) Gaps(ctx context.Context, filter GapFilter, page Page) (gaps []Gap, total int, err error) {
-	if err := checkText(filter.Consumer, filter.Stream); err != nil {
+	if err := a.checkGapFilter(ctx, filter); err != nil {
 		return nil, 0, err
 	}
 	gaps = []Gap{}
@@ -61,7 +68,7 @@ func (a *Admin) Gaps(ctx context.Context, filter GapFilter, page Page) (gaps []G
 
 // RetryGaps asks for the chosen gaps to be repaired now, and counts them.
 func (a *Admin) RetryGaps(ctx context.Context, filter GapFilter) (int64, error) {
-	if err := checkText(filter.Consumer, filter.Stream); err != nil {
+	if err := a.checkGapFilter(ctx, filter); err != nil {
 		return 0, err
 	}
 	return a.actOnEach(ctx, Action{Verb: "retry-gaps", Target: filter.String()}, func(tx *sqldb.Tx) (int64, error) {
@@ -75,7 +82,7 @@ func (a *Admin) SkipGap(ctx context.Context, consumer, stream, reason string) er
 	if consumer == "" || stream == "" {
 		return invalid("name the consumer and the stream whose gap to skip")
 	}
-	if err := cmp.Or(checkText(stream), checkReason(reason)); err != nil {
+	if err := cmp.Or(checkStream(stream), checkReason(reason)); err != nil {
 		return err
 	}
 	in, _, err := a.locate(ctx, ConsumerOwner(consumer))

@@ -2,7 +2,6 @@ package admin
 
 import (
 	"context"
-	"database/sql"
 	"math"
 	"slices"
 	"time"
@@ -133,21 +132,17 @@ func (s lagSearch) lag(log Log) (*Lag, error) {
 // sample returns the last few messages for the consumer up to a position, newest
 // first, and those of them that it has yet to take.
 func (s lagSearch) sample(position int64, size int) (pending, relevant []Entry, err error) {
-	err = s.source.view(s.ctx, func(tx *sqldb.Tx) error {
-		return tx.Query(func(rows *sql.Rows) error {
-			entry, err := scanEntry(rows)
-			if !entry.Imported && s.reaches(entry.Stream) {
-				relevant = append(relevant, entry)
-			}
-			return err
-		}, `SELECT `+entryColumns+` FROM postrider.messages WHERE position > $1 AND position <= $2 AND type = ANY($3)
-			ORDER BY position DESC LIMIT $4`, position-int64(size*sparseness), position, s.consumer.types, size)
+	err = s.source.view(s.ctx, func(tx *sqldb.Tx) (err error) {
+		relevant, err = readEntries(s.source, tx, `WHERE position > $1 AND position <= $2 AND type = ANY($3) ORDER BY position DESC LIMIT $4`,
+			position-int64(size*sparseness), position, s.consumer.types, size)
+		return err
 	})
+	relevant = slices.DeleteFunc(relevant, func(e Entry) bool { return e.Imported || !s.reaches(e.Stream) })
 	if err != nil || len(relevant) == 0 {
 		return nil, nil, err
 	}
 	err = s.home.view(s.ctx, func(tx *sqldb.Tx) error {
-		deliveries, err := consumerDeliveries(tx, s.consumer.Name, relevant)
+		deliveries, err := readDeliveries(tx, ConsumerOwner(s.consumer.Name), relevant)
 		tookLater := false
 		for i, delivery := range deliveries {
 			if delivery.Outcome != Pending {

@@ -9,7 +9,6 @@ import (
 	"math"
 	"time"
 
-	"github.com/postrider/postrider/internal/held"
 	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/outbox"
 )
@@ -71,6 +70,8 @@ type Route struct {
 	Sent     int64            `json:"sent"`
 	// Error is why it is not moving, or was not when it last ran.
 	Error string `json:"error,omitempty"`
+	// LostCommitsAt is when it last found that the database had lost commits.
+	LostCommitsAt time.Time `json:"lost_commits_at,omitzero"`
 
 	cursor outbox.Cursor
 }
@@ -101,10 +102,7 @@ func (a *Admin) Status(ctx context.Context) (Status, error) {
 		var routes []Route
 		var consumers []Consumer
 		err := d.view(ctx, func(tx *sqldb.Tx) (err error) {
-			err = tx.Row(`SELECT {now}, coalesce((SELECT max(position) FROM postrider.messages), 0),
-				(SELECT stored_at FROM postrider.messages ORDER BY position DESC LIMIT 1)`).
-				Scan(stored{&log.Now}, &log.Head, stored{&log.StoredAt})
-			if err == nil {
+			if log, err = readLog(d, tx); err == nil {
 				routes, consumers, err = readOwners(tx, log)
 			}
 			for i := 0; i < len(routes) && err == nil; i++ {
@@ -127,6 +125,13 @@ func (a *Admin) Status(ctx context.Context) (Status, error) {
 		}
 	}
 	return status, errors.Join(failures...)
+}
+
+func readLog(d Database, tx *sqldb.Tx) (Log, error) {
+	log := Log{Database: d.Name}
+	err := tx.Row(`SELECT {now}, coalesce((SELECT max(position) FROM postrider.messages), 0),
+		(SELECT stored_at FROM postrider.messages ORDER BY position DESC LIMIT 1)`).Scan(stored{&log.Now}, &log.Head, stored{&log.StoredAt})
+	return log, err
 }
 
 // readOwners reads a database's routes and consumers, all but their lag.
@@ -172,7 +177,8 @@ func readRoutes(tx *sqldb.Tx, log Log, progress progressFunc) (routes []Route, e
 		var paused, leased bool
 		var rate float64
 		var savedAt time.Time
-		if err := rows.Scan(&r.Name, &selection, &cursor, &r.Position, &r.Leader, &leased, &paused, &r.Sent, &rate, stored{&savedAt}, &r.Error); err != nil {
+		if err := rows.Scan(&r.Name, &selection, &cursor, &r.Position, &r.Leader, &leased, &paused, &r.Sent, &rate, stored{&savedAt},
+			&r.Error, stored{&r.LostCommitsAt}); err != nil {
 			return err
 		}
 		if err := errors.Join(json.Unmarshal(selection, &r.Streams), r.cursor.UnmarshalBinary(cursor)); err != nil {
@@ -186,7 +192,7 @@ func readRoutes(tx *sqldb.Tx, log Log, progress progressFunc) (routes []Route, e
 		}
 		routes = append(routes, r)
 		return nil
-	}, `SELECT name, selection, cursor, position, leader, lease_until > {now}, paused, sent, rate, saved_at, error
+	}, `SELECT name, selection, cursor, position, leader, lease_until > {now}, paused, sent, rate, saved_at, error, rewound_at
 		FROM postrider.routes ORDER BY name`)
 	return routes, err
 }
@@ -242,6 +248,7 @@ func (s Status) Problems(limit time.Duration) []string {
 	for _, r := range s.Routes {
 		check(RouteOwner(r.Name), r.Progress)
 		add(r.Error != "", "%s cannot deliver: %s", RouteOwner(r.Name), r.Error)
+		add(!r.LostCommitsAt.IsZero(), "%s found at %s that the database had lost commits", RouteOwner(r.Name), r.LostCommitsAt.Format(time.RFC3339))
 	}
 	for _, c := range s.Consumers {
 		check(ConsumerOwner(c.Name), c.Progress)

@@ -30,10 +30,8 @@ func (a *Admin) Tail(ctx context.Context, filter TailFilter, each func([]outbox.
 	if filter.From < 0 {
 		return invalid("the position to start from is negative")
 	}
-	if filter.Stream != "" {
-		if _, err := outbox.ParseStream(filter.Stream); err != nil {
-			return invalid("%v", err)
-		}
+	if err := checkStream(filter.Stream); err != nil {
+		return err
 	}
 	d, after := a.databases[0], filter.From-1
 	if filter.From == 0 {
@@ -53,7 +51,7 @@ func (a *Admin) Tail(ctx context.Context, filter TailFilter, each func([]outbox.
 				return err
 			}
 		}
-		reader.Wait(ctx)
+		err = reader.Wait(ctx)
 	}
 	if ctx.Err() != nil {
 		return nil

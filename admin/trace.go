@@ -1,0 +1,247 @@
+package admin
+
+import (
+	"cmp"
+	"context"
+	"database/sql"
+	"errors"
+	"math"
+	"slices"
+	"time"
+
+	"github.com/postrider/postrider/internal/held"
+	"github.com/postrider/postrider/internal/sqldb"
+	"github.com/postrider/postrider/outbox"
+)
+
+// A Trace tells where messages are.
+type Trace struct {
+	// Messages are in version order.
+	Messages []Traced `json:"messages"`
+	// Gaps are what consumers are missing of the stream.
+	Gaps []Gap `json:"gaps"`
+	// Earlier is set if there are versions before the first of Messages.
+	Earlier bool `json:"earlier"`
+}
+
+// Traced is a message, and what each route and consumer has done with it.
+type Traced struct {
+	Entry
+	Deliveries []Delivery `json:"deliveries"`
+}
+
+// An Outcome is what a route or a consumer has done with a message.
+type Outcome string
+
+// The outcomes.
+const (
+	Pending   Outcome = "pending" // it has not got there yet
+	Sent      Outcome = "sent"    // the route's cursor is past it
+	Applied   Outcome = "applied" // a consumer has handled it, or declares its type ignored
+	Waiting   Outcome = "held"
+	Dead      Outcome = "dead"
+	Discarded Outcome = "discarded"
+	// Excluded is for a route that does not select it, or a consumer that
+	// does not know its type and has not received it.
+	Excluded Outcome = "excluded"
+)
+
+// A Delivery is one owner's outcome for a message.
+type Delivery struct {
+	Database string  `json:"database"`
+	Owner    Owner   `json:"owner"`
+	Outcome  Outcome `json:"outcome"`
+	// At is when it was applied, held or discarded, where that is known.
+	At time.Time `json:"at,omitzero"`
+	// Reason is why it is held.
+	Reason Reason `json:"reason,omitempty"`
+	// Detail is the error, the operator's reason, or the state of an owner that is not running.
+	Detail string `json:"detail,omitempty"`
+}
+
+// Trace follows an event id, or else the last 100 messages of a stream written "tenant/type/id".
+func (a *Admin) Trace(ctx context.Context, idOrStream string) (Trace, error) {
+	trace, err := a.TraceMessage(ctx, idOrStream)
+	if stream, notStream := outbox.ParseStream(idOrStream); errors.Is(err, ErrNotFound) && notStream == nil {
+		return a.TraceStream(ctx, stream, 0, 0)
+	}
+	return trace, err
+}
+
+// TraceMessage follows one message. It need be in no log, if a consumer has it.
+func (a *Admin) TraceMessage(ctx context.Context, id string) (Trace, error) {
+	if err := checkText(id); err != nil {
+		return Trace{}, err
+	}
+	entries, err := a.findEntries(ctx, Filter{IDs: []string{id}}, `WHERE id = $1`, id)
+	if err != nil {
+		return Trace{}, err
+	}
+	known := len(entries) > 0
+	if !known {
+		entries = []Entry{{ID: id}}
+	}
+	trace, err := a.follow(ctx, entries)
+	if err == nil && !known && len(trace.Messages[0].Deliveries) == 0 {
+		return Trace{}, notFound("no message has the id %q; it was never committed, has been pruned, or is in another database", id)
+	}
+	return trace, err
+}
+
+// TraceStream follows a stream's last messages below a version. A version of 0
+// means the end, and a limit of 0 means 100.
+func (a *Admin) TraceStream(ctx context.Context, stream outbox.Stream, before int64, limit int) (Trace, error) {
+	limit, err := checkLimit(limit)
+	if err = cmp.Or(err, checkText(stream.String())); err != nil {
+		return Trace{}, err
+	}
+	before = cmp.Or(before, math.MaxInt64)
+	entries, err := a.findEntries(ctx, Filter{Stream: stream.String()}, `WHERE tenant = $1 AND stream_type = $2 AND stream_id = $3
+		AND version > 0 AND version < $4 ORDER BY version DESC LIMIT $5`, stream.Tenant, stream.Type, stream.ID, before, limit+1)
+	if err != nil {
+		return Trace{}, err
+	}
+	entries = slices.DeleteFunc(entries, func(e Entry) bool { return e.Version >= before })
+	if len(entries) == 0 {
+		return Trace{}, notFound("stream %q has no messages here", stream)
+	}
+	slices.SortStableFunc(entries, func(x, y Entry) int { return cmp.Compare(x.Version, y.Version) })
+	trace, err := a.follow(ctx, entries[max(len(entries)-limit, 0):])
+	trace.Earlier = len(entries) > limit
+	return trace, err
+}
+
+// findEntries returns the messages that a statement finds in the logs, and
+// those that a filter finds held but no log has.
+func (a *Admin) findEntries(ctx context.Context, filter Filter, rest string, args ...any) (entries []Entry, err error) {
+	err = a.viewEach(ctx, func(d Database, tx *sqldb.Tx) error {
+		found, err := readEntries(d, tx, rest, args...)
+		entries = append(entries, found...)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	known := map[string]bool{}
+	for _, e := range entries {
+		known[e.ID] = true
+	}
+	copies, _, err := a.Held(ctx, filter, Page{Limit: MaxLimit})
+	for _, h := range copies {
+		if stream, _ := outbox.ParseStream(h.Stream); !known[h.ID] {
+			known[h.ID], entries = true, append(entries, Entry{ID: h.ID, Stream: stream, Version: h.Version, Type: h.Type})
+		}
+	}
+	return entries, err
+}
+
+func (a *Admin) follow(ctx context.Context, entries []Entry) (trace Trace, err error) {
+	trace.Gaps = []Gap{}
+	for _, e := range entries {
+		trace.Messages = append(trace.Messages, Traced{e, []Delivery{}})
+	}
+	err = a.viewEach(ctx, func(d Database, tx *sqldb.Tx) error {
+		log, err := readLog(d, tx)
+		if err != nil {
+			return err
+		}
+		routes, consumers, err := readOwners(tx, log)
+		if err != nil {
+			return err
+		}
+		for _, r := range routes {
+			if err := trace.add(tx, r.Progress, RouteOwner(r.Name), entries, r.outcome); err != nil {
+				return err
+			}
+		}
+		for _, c := range consumers {
+			if err := trace.add(tx, c.Progress, ConsumerOwner(c.Name), entries, c.outcome); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+	if err == nil && entries[0].Version > 0 {
+		trace.Gaps, _, err = a.Gaps(ctx, GapFilter{Stream: entries[0].Stream.String()}, Page{})
+	}
+	return trace, err
+}
+
+// add notes one owner's deliveries. unrecorded decides for a message of which its tables say nothing.
+func (t *Trace) add(tx *sqldb.Tx, p Progress, owner Owner, entries []Entry, unrecorded func(Entry) (Outcome, string)) error {
+	deliveries, err := readDeliveries(tx, owner, entries)
+	for i, d := range deliveries {
+		if d.Outcome == Pending {
+			d.Outcome, d.Detail = unrecorded(entries[i])
+		}
+		if d.Outcome == Pending && d.Detail == "" && p.State != Running {
+			d.Detail = "it is " + string(p.State)
+		}
+		if d.Database = p.Database; d.Outcome != "" {
+			t.Messages[i].Deliveries = append(t.Messages[i].Deliveries, d)
+		}
+	}
+	return err
+}
+
+func (r Route) outcome(e Entry) (Outcome, string) {
+	switch {
+	case e.Database != r.Database:
+		return "", ""
+	case e.Imported:
+		return Excluded, "imported history is not relayed"
+	case !r.Streams.Contains(e.Stream):
+		return Excluded, "it does not select this stream"
+	case e.Position > r.Position:
+		return Pending, r.Error
+	}
+	for low, high := range r.cursor.Holes() {
+		if low <= e.Position && e.Position <= high {
+			return Pending, r.Error
+		}
+	}
+	return Sent, ""
+}
+
+func (c Consumer) outcome(e Entry) (Outcome, string) {
+	switch {
+	case e.Type == "":
+		return "", ""
+	case !slices.Contains(c.types, e.Type):
+		return Excluded, "it does not know this type"
+	}
+	return Pending, ""
+}
+
+// readDeliveries returns what an owner's tables say of each message, or Pending where they say nothing.
+func readDeliveries(tx *sqldb.Tx, owner Owner, entries []Entry) ([]Delivery, error) {
+	deliveries := slices.Repeat([]Delivery{{Owner: owner, Outcome: Pending}}, len(entries))
+	set := sqldb.NewSet("n integer", "lane text", "version bigint", "id text")
+	for i, e := range entries {
+		set.Add(i, held.Lane(&outbox.Message{ID: e.ID, Stream: e.Stream, Version: e.Version}), e.Version, e.ID)
+	}
+	consumer := owner.Name()
+	if owner.IsRoute() {
+		consumer = ""
+	}
+	// One snapshot covers all four tables, and later ranks override earlier ones.
+	// The gate speaks for messages whose inbox entries have expired.
+	err := tx.Query(func(rows *sql.Rows) error {
+		var rank, n int
+		d := Delivery{Owner: owner}
+		if err := rows.Scan(&rank, &n, &d.Outcome, stored{&d.At}, &d.Reason, &d.Detail); err != nil {
+			return err
+		}
+		deliveries[n] = d
+		return nil
+	}, `SELECT 1, s.n, 'applied', CAST(NULL AS bigint), '', '' FROM `+tx.Probe("postrider.applied", "t.consumer = $2 AND t.lane = s.lane")+`
+			WHERE s.version BETWEEN 1 AND t.version
+		UNION ALL SELECT 2, s.n, 'applied', t.applied_at, '', '' FROM `+tx.Probe("postrider.inbox", "t.id = s.id AND t.consumer = $2")+`
+		UNION ALL SELECT 3, s.n, 'discarded', t.discarded_at, '', t.reason FROM `+tx.Probe("postrider.discards", "t.owner = $1 AND t.lane = s.lane")+`
+			WHERE t.id = s.id OR t.id = '' AND s.version BETWEEN t.version AND t.last_version
+		UNION ALL SELECT 4, s.n, CASE WHEN `+isDead+` THEN 'dead' ELSE 'held' END, t.held_at, t.reason,
+				CASE t.discard WHEN '' THEN t.error ELSE 'to be discarded: ' || t.discard END
+			FROM `+tx.Probe("postrider.held", "t.owner = $1 AND t.lane = s.lane AND t.version = s.version AND t.id = s.id")+`
+		ORDER BY 1`, string(owner), consumer, set)
+	return deliveries, err
+}
