@@ -115,7 +115,7 @@ func (b *Binding) Encode(m *outbox.Message, set func(name, value string)) {
 func (b *Binding) encodeOwnHeaders(headers map[string]string, set func(name, value string)) string {
 	var packed map[string]string
 	for name, value := range headers {
-		if !isReserved(name) && (!b.text || httpguts.ValidHeaderFieldName(name) && survivesAsText(value)) {
+		if !b.isReserved(name) && (!b.text || httpguts.ValidHeaderFieldName(name) && survivesAsText(value)) {
 			set(name, value)
 			continue
 		}
@@ -132,9 +132,18 @@ func (b *Binding) encodeOwnHeaders(headers map[string]string, set func(name, val
 }
 
 // isReserved reports whether the envelope or a broker gives the name a meaning.
-func isReserved(name string) bool {
+func (b *Binding) isReserved(name string) bool {
 	binding, _ := attributeOf(name)
-	return binding != nil || name == WatermillUUID || strings.EqualFold(name, ContentType) || hasPrefixFold(name, "nats-")
+	return binding != nil || name == WatermillUUID || strings.EqualFold(name, ContentType) ||
+		b == AMQP && IsRabbitMQHeader(name) ||
+		// The NATS client takes an empty message with a Status for one of the server's own.
+		b == HTTP && (hasPrefixFold(name, "nats-") || name == "Status")
+}
+
+// IsRabbitMQHeader reports whether RabbitMQ routes by a header, or writes it itself.
+func IsRabbitMQHeader(name string) bool {
+	return name == "CC" || name == "BCC" || name == "x-death" || name == "x-delivery-count" || name == "x-acquired-count" ||
+		strings.HasPrefix(name, "x-first-death-") || strings.HasPrefix(name, "x-last-death-")
 }
 
 func hasPrefixFold(s, prefix string) bool {

@@ -1,0 +1,21 @@
+package kafka_test
+
+import (
+	"testing"
+
+	"github.com/postrider/postrider/internal/testbroker"
+	"github.com/postrider/postrider/internal/transporttest"
+	"github.com/postrider/postrider/outbox"
+	"github.com/postrider/postrider/transport/kafka"
+)
+
+var transport = transporttest.Transport{
+	Server: func(t *testing.T) transporttest.Server { return testbroker.Get(t, testbroker.Kafka) },
+	URL:    func(t *testing.T) string { return testbroker.URL(t, testbroker.Kafka) },
+	Sink:   func(url string) (outbox.Sink, error) { return kafka.NewSink(url, kafka.SinkConfig{}) },
+	Source: func(url, group string, topics []string) (outbox.Source, error) {
+		return kafka.NewSource(url, kafka.SourceConfig{Group: group, Topics: topics})
+	},
+}
+
+func TestConformance(t *testing.T) { transporttest.Run(t, transport) }

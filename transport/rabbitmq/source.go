@@ -1,0 +1,205 @@
+package rabbitmq
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+	"golang.org/x/sync/semaphore"
+
+	"github.com/postrider/postrider/internal/broker"
+	"github.com/postrider/postrider/internal/retry"
+	"github.com/postrider/postrider/internal/wire"
+	"github.com/postrider/postrider/outbox"
+)
+
+// The next batch arrives while the sink works on one.
+const prefetchCount, prefetchBytes = 2 * broker.BatchSize, 4 * broker.BatchBytes
+
+// SourceConfig says what a source reads.
+type SourceConfig struct {
+	// Group names the queue that its members share, unless the URL names another. Required.
+	Group string
+	// Topics needs at least one topic. The queue is bound to each.
+	Topics []string
+	// Logger defaults to slog.Default.
+	Logger *slog.Logger
+}
+
+// A Source reads from a RabbitMQ queue.
+type Source struct {
+	cluster *cluster
+	config  SourceConfig
+}
+
+// NewSource checks the URL and config. It does not connect.
+func NewSource(url string, config SourceConfig) (*Source, error) {
+	cluster, err := parseURL(url)
+	if err == nil {
+		config.Topics, err = broker.Subscription(config.Group, config.Topics, checkTopic)
+	}
+	if err == nil && cluster.exchange == defaultExchange {
+		if cluster.queue = cmp.Or(cluster.queue, config.Topics[0]); len(config.Topics) > 1 || cluster.queue != config.Topics[0] {
+			err = errors.New("with exchange=amq.default a topic is a queue, and a source reads only one")
+		}
+	}
+	if err != nil {
+		return nil, fmt.Errorf("rabbitmq: %w", err)
+	}
+	cluster.queue = cmp.Or(cluster.queue, config.Group)
+	config.Logger = cmp.Or(config.Logger, slog.Default()).With("transport", "rabbitmq", "group", config.Group)
+	return &Source{cluster: cluster, config: config}, nil
+}
+
+// Deliver implements [outbox.Source].
+func (s *Source) Deliver(ctx context.Context, sink outbox.Sink) error {
+	broker.Serve(ctx, s.config.Logger, func(life context.Context) error { return s.session(ctx, life, sink) })
+	return nil
+}
+
+// An arrival is a message that is not yet acknowledged.
+type arrival struct {
+	message outbox.Message
+	tag     uint64
+	bytes   int64
+}
+
+func (s *Source) session(ctx, life context.Context, sink outbox.Sink) error {
+	c, err := s.cluster.connect(life)
+	if err != nil {
+		return err
+	}
+	defer c.Close()
+	channel, err := c.ensureQueue(s.config.Topics)
+	if err != nil {
+		return err
+	}
+	defer channel.Close() // unlike closing the connection, this waits for the last acknowledgement
+	closed := channel.NotifyClose(make(chan *amqp.Error, 1))
+	if err := channel.Qos(prefetchCount, 0, false); err != nil {
+		return err
+	}
+	deliveries, err := channel.Consume(s.cluster.queue, "", false, false, false, false, nil)
+	if err != nil {
+		return err
+	}
+	reading, stop := context.WithCancel(ctx)
+	defer stop()
+	arrivals, room := make(chan arrival, prefetchCount), semaphore.NewWeighted(prefetchBytes)
+	go c.receive(reading, deliveries, arrivals, room)
+
+	for {
+		var last arrival
+		var open bool
+		select {
+		case <-ctx.Done():
+			return nil
+		case last, open = <-arrivals:
+		}
+		if !open {
+			if len(closed) > 0 {
+				return <-closed
+			}
+			return fmt.Errorf("the broker stopped delivering from queue %q", s.cluster.queue)
+		}
+		batch, bytes := append(make([]outbox.Message, 0, min(1+len(arrivals), broker.BatchSize)), last.message), last.bytes
+		for len(arrivals) > 0 && len(batch) < broker.BatchSize && bytes < broker.BatchBytes {
+			last = <-arrivals
+			batch, bytes = append(batch, last.message), bytes+last.bytes
+		}
+		if err := retry.Deliver(ctx, sink, batch); err != nil {
+			return err
+		}
+		if err := channel.Ack(last.tag, true); err != nil {
+			return err
+		}
+		room.Release(bytes)
+	}
+}
+
+// receive decodes deliveries. RabbitMQ limits them only in number, so it stops
+// reading the socket while too many bytes are waiting.
+func (c *client) receive(ctx context.Context, deliveries <-chan amqp.Delivery, arrivals chan<- arrival, room *semaphore.Weighted) {
+	defer close(arrivals)
+	for delivery := range deliveries {
+		bytes := min(int64(len(delivery.Body)), prefetchBytes)
+		if !room.TryAcquire(bytes) {
+			c.socket.pause.Lock()
+			err := room.Acquire(ctx, bytes)
+			c.socket.pause.Unlock()
+			if err != nil {
+				return
+			}
+		}
+		select {
+		case arrivals <- arrival{c.decode(&delivery), delivery.DeliveryTag, bytes}:
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// ensureQueue returns a channel on which the queue exists and is bound to topics.
+func (c *client) ensureQueue(topics []string) (*amqp.Channel, error) {
+	queue, arguments := c.cluster.queue, amqp.Table{}
+	if c.cluster.queueType != "" {
+		arguments[amqp.QueueTypeArg] = c.cluster.queueType
+	}
+	channel, err := c.ensure(func(ch *amqp.Channel) error {
+		_, err := ch.QueueDeclarePassive(queue, true, false, false, false, nil)
+		return err
+	}, func(ch *amqp.Channel) error {
+		_, err := ch.QueueDeclare(queue, true, false, false, false, arguments)
+		return err
+	})
+	if err != nil || !c.cluster.create || c.cluster.exchange == defaultExchange {
+		return channel, err
+	}
+	for _, topic := range topics {
+		exchange, routingKey := c.cluster.address(topic)
+		binder, err := c.ensureExchange(exchange)
+		if err != nil {
+			return nil, err
+		}
+		if err := cmp.Or(binder.QueueBind(queue, routingKey, exchange, false, nil), binder.Close()); err != nil {
+			return nil, err
+		}
+	}
+	return channel, nil
+}
+
+func (c *client) decode(delivery *amqp.Delivery) outbox.Message {
+	topic := delivery.RoutingKey
+	if c.cluster.exchange == "" {
+		topic = cmp.Or(delivery.Exchange, topic)
+	}
+	return wire.Decode(topic, func(yield func(name, value string) bool) {
+		if delivery.ContentType != "" && !yield(wire.ContentType, delivery.ContentType) {
+			return
+		}
+		for name, value := range delivery.Headers {
+			if !wire.IsRabbitMQHeader(name) && !yield(name, headerText(value)) {
+				return
+			}
+		}
+	}, delivery.Body)
+}
+
+// headerText spells the typed headers of other producers.
+func headerText(value any) string {
+	switch value := value.(type) {
+	case string:
+		return value
+	case []byte:
+		return string(value)
+	case time.Time:
+		return value.UTC().Format(time.RFC3339)
+	case nil:
+		return ""
+	}
+	return fmt.Sprint(value)
+}
