@@ -22,7 +22,12 @@ import (
 
 	"github.com/postrider/postrider/outbox"
 	"github.com/postrider/postrider/transport/jsonl"
+	"github.com/postrider/postrider/transport/kafka"
+	"github.com/postrider/postrider/transport/nats"
+	"github.com/postrider/postrider/transport/rabbitmq"
+	"github.com/postrider/postrider/transport/redis"
 	"github.com/postrider/postrider/transport/sqltopic"
+	"github.com/postrider/postrider/transport/webhook"
 )
 
 // A Sink is a sink with connections to close. It may also be an
@@ -43,6 +48,16 @@ func OpenSink(url string, logger *slog.Logger) (Sink, error) {
 		return stdout, nil
 	case "postgres", "postgresql":
 		return asSink(sqltopic.NewSink(url))
+	case "kafka":
+		return asSink(kafka.NewSink(url, kafka.SinkConfig{}))
+	case "nats":
+		return asSink(nats.NewSink(url, nats.SinkConfig{}))
+	case "amqp", "amqps":
+		return asSink(rabbitmq.NewSink(url, rabbitmq.SinkConfig{}))
+	case "redis", "rediss":
+		return asSink(redis.NewSink(url))
+	case "http", "https":
+		return asSink(webhook.NewSink(url, webhook.SinkConfig{Logger: logger}))
 	}
 	return nil, errors.New(`a sink is "stdout", or a URL that starts with ` + brokerSchemes + ", http:// or https://")
 }
@@ -54,6 +69,14 @@ func OpenSource(url, group string, topics []string, logger *slog.Logger) (outbox
 	switch scheme {
 	case "postgres", "postgresql":
 		return asSource(sqltopic.NewSource(url, sqltopic.SourceConfig{Group: group, Topics: topics, Logger: logger}))
+	case "kafka":
+		return asSource(kafka.NewSource(url, kafka.SourceConfig{Group: group, Topics: topics, Logger: logger}))
+	case "nats":
+		return asSource(nats.NewSource(url, nats.SourceConfig{Group: group, Topics: topics, Logger: logger}))
+	case "amqp", "amqps":
+		return asSource(rabbitmq.NewSource(url, rabbitmq.SourceConfig{Group: group, Topics: topics, Logger: logger}))
+	case "redis", "rediss":
+		return asSource(redis.NewSource(url, redis.SourceConfig{Group: group, Topics: topics, Logger: logger}))
 	}
 	return nil, errors.New("a source is a URL that starts with one of " + brokerSchemes)
 }
