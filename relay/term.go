@@ -176,8 +176,8 @@ func (t *term) save(holds []held.Hold) bool {
 }
 
 func (t *term) saveCursor(tx *sqldb.Tx) error {
-	changed, err := tx.Exec(`UPDATE postrider.routes SET cursor = $2, position = $3, settled = $4, sent = sent + $5, saved_at = {now}
-		WHERE name = $1 AND $6 = coalesce((SELECT id FROM postrider.messages WHERE position = $3), '')`,
+	changed, err := tx.Exec(`UPDATE postrider.routes SET cursor = $2, position = $3, settled = $4, sent = sent + $5, saved_at = {now},
+		rate = `+sqldb.Rate("saved_at", "$5")+` WHERE name = $1 AND $6 = coalesce((SELECT id FROM postrider.messages WHERE position = $3), '')`,
 		t.Name, encode(t.cursor), t.cursor.Position(), t.cursor.Settled(), t.accepted-t.counted, t.cursor.EventID())
 	if err == nil && changed == 0 {
 		return outbox.ErrLogRewound

@@ -62,9 +62,11 @@ func (o Owner) Load(tx *sqldb.Tx, lanes []string, maxRows, maxBytes int) ([]Entr
 		if err := rows.Scan(append(e.dest(), &envelope, &payload)...); err != nil {
 			return err
 		}
+		columns := e.Message
 		if err := json.Unmarshal(envelope, &e.Message); err != nil {
 			return fmt.Errorf("held message %d: %w", e.Seq, err)
 		}
+		e.Message.ID, e.Message.Version, e.Message.Type = columns.ID, columns.Version, columns.Type // Erase shares one envelope
 		e.Message.Payload = append([]byte{}, payload...)
 		entries = append(entries, e)
 		return nil
@@ -81,7 +83,7 @@ func (o Owner) Load(tx *sqldb.Tx, lanes []string, maxRows, maxBytes int) ([]Entr
 // the known types. It returns none only if none is due.
 func (o Owner) Due(tx *sqldb.Tx, knownTypes []string, limit int) ([]string, error) {
 	for {
-		var lanes []string
+		var lanes, overtakenLanes []string
 		var overtaken []int64
 		err := tx.Query(func(rows *sql.Rows) error {
 			var seq, headSeq int64
@@ -90,7 +92,7 @@ func (o Owner) Due(tx *sqldb.Tx, knownTypes []string, limit int) ([]string, erro
 			if seq == headSeq {
 				lanes = append(lanes, lane)
 			} else {
-				overtaken = append(overtaken, seq)
+				overtaken, overtakenLanes = append(overtaken, seq), append(overtakenLanes, lane)
 			}
 			return err
 		}, `SELECT seq, lane, (SELECT seq FROM postrider.held WHERE owner = $1 AND lane = due.lane ORDER BY version, id LIMIT 1)
@@ -103,6 +105,9 @@ func (o Owner) Due(tx *sqldb.Tx, knownTypes []string, limit int) ([]string, erro
 			// Wake gives each of them its turn once it is a head.
 			_, err = tx.Exec(`UPDATE postrider.held SET next_try = NULL,
 				reason = CASE reason WHEN 'unhandled' THEN 'behind' ELSE reason END WHERE seq = ANY($1)`, overtaken)
+		}
+		if err == nil {
+			_, err = o.Wake(tx, overtakenLanes)
 		}
 		if err != nil || len(lanes) > 0 || len(overtaken) == 0 {
 			slices.Sort(lanes)

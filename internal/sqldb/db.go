@@ -100,7 +100,7 @@ func (db DB) Rewrite(query string) string {
 		query = placeholder.ReplaceAllString(query, "?$1")
 		query = strings.NewReplacer("postrider.", db.Schema+"_", "{schema}", db.Schema,
 			"{now}", "CAST(unixepoch('subsec') * 1000000 AS INTEGER)",
-			" FOR UPDATE", "", "greatest(", "max(", "least(", "min(").Replace(query)
+			" FOR UPDATE SKIP LOCKED", "", " FOR UPDATE", "", "greatest(", "max(", "least(", "min(").Replace(query)
 	}
 	rewritten.Store(key, query)
 	return query
@@ -128,6 +128,13 @@ func (db DB) LockKey(name string) int64 {
 	h := fnv.New64a()
 	_, _ = h.Write([]byte(db.Schema + "/" + name))
 	return int64(h.Sum64() >> 1)
+}
+
+// Rate returns the new value of a column "rate", in messages a second, given the
+// time of its last update and the messages since. It decays over ten seconds.
+func Rate(updatedAt, messages string) string {
+	return "CASE WHEN rate < 1e-6 THEN 0 ELSE rate * exp(greatest(-30, (coalesce(" + updatedAt + ", 0) - {now}) / 1e7)) END + " +
+		messages + "::bigint / 10.0"
 }
 
 // Time converts a stored time, in microseconds since 1970. NULL is the zero time.

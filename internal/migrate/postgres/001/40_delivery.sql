@@ -9,6 +9,7 @@ CREATE TABLE postrider.routes (
     lease_until bigint NOT NULL DEFAULT 0,
     paused      boolean NOT NULL DEFAULT false,
     sent        bigint NOT NULL DEFAULT 0,
+    rate        double precision NOT NULL DEFAULT 0, -- messages a second, as of saved_at
     saved_at    bigint,
     rewound_at  bigint,                    -- when the log was last found to have lost commits
     error       text NOT NULL DEFAULT ''   -- why it is not moving, if it is not
@@ -52,6 +53,8 @@ CREATE TABLE postrider.discards (
 CREATE TABLE postrider.consumers (
     name        text COLLATE "C" PRIMARY KEY,
     gated       boolean NOT NULL,
+    types       text NOT NULL DEFAULT '[]', -- JSON: the event types that the last build to start knows
+    rate        double precision NOT NULL DEFAULT 0, -- messages applied a second, as of seen_at
     started_at  bigint NOT NULL,
     paused      boolean NOT NULL DEFAULT false,
     seen_at     bigint,                    -- when a process last ran it

@@ -9,6 +9,7 @@ CREATE TABLE postrider.routes (
     lease_until INTEGER NOT NULL DEFAULT 0,
     paused      BOOLEAN NOT NULL DEFAULT false,
     sent        INTEGER NOT NULL DEFAULT 0,
+    rate        REAL NOT NULL DEFAULT 0,
     saved_at    INTEGER,
     rewound_at  INTEGER,
     error       TEXT NOT NULL DEFAULT ''
@@ -49,6 +50,8 @@ CREATE TABLE postrider.discards (
 CREATE TABLE postrider.consumers (
     name        TEXT PRIMARY KEY,
     gated       BOOLEAN NOT NULL,
+    types       TEXT NOT NULL DEFAULT '[]',
+    rate        REAL NOT NULL DEFAULT 0,
     started_at  INTEGER NOT NULL,
     paused      BOOLEAN NOT NULL DEFAULT false,
     seen_at     INTEGER,

@@ -1,0 +1,172 @@
+package consumer
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/postrider/postrider/internal/held"
+	"github.com/postrider/postrider/outbox"
+)
+
+// gate decides what becomes of one item. Items come in version order within a
+// lane. It does no I/O: the round writes its decisions.
+func (r *round) gate(it *item) {
+	l := r.lanes[it.laneKey]
+	if l.repeats(it) {
+		r.counts.Duplicates++
+		return
+	}
+	// entry is the item's own held row, if that is first in its lane.
+	var entry *held.Entry
+	var ahead *held.Entry
+	if len(l.front) > 0 {
+		if head := &l.front[0]; head.Message.ID == it.ID && head.Message.Version == it.Version {
+			entry = head
+		} else if head.Message.Version <= it.Version {
+			ahead = head
+		}
+	}
+	gated := l.stream && !r.config.Ungated
+	old := gated && it.Version <= l.version
+	discarded := entry != nil && entry.Discard != ""
+	_, known := r.byType[it.Type]
+
+	switch {
+	case r.inInbox[it.ID]:
+		r.counts.Duplicates++
+		r.dropEntry(l, entry)
+	case old && l.appliedIDs[it.Version] == "":
+		r.counts.Stale++
+		r.dropEntry(l, entry)
+	case entry != nil && !entry.Ready && !it.ran:
+		l.block(it.Version, entry.Reason)
+		if !it.stored {
+			r.counts.Duplicates++
+		}
+	case old && discarded:
+		r.discard(l, it, entry)
+	case old:
+		r.hold(l, it, entry, r.holdFailed(errDiverged, 0))
+	case l.blocked || ahead != nil:
+		if ahead != nil {
+			l.block(ahead.Message.Version, held.Behind)
+		}
+		if !it.stored {
+			r.hold(l, it, nil, held.Hold{Reason: held.Behind, Delay: held.Never})
+		}
+	case gated && it.Version > l.version+1:
+		r.wait(l, it, entry, held.Gap)
+	case discarded && !it.ran:
+		r.discard(l, it, entry)
+	case gated && l.version == 0 && !r.canOpen(it.Message):
+		r.wait(l, it, entry, held.NoBaseline)
+	case !known && !it.Erased && it.Defect == "" && (!r.effects || !it.Baseline):
+		r.wait(l, it, entry, held.Unhandled)
+	case r.effects && it.Defect == "" && r.passesOver(it.Message):
+		r.counts.Ignored++
+		r.advance(l, it, entry)
+	case it.failure != nil:
+		r.hold(l, it, entry, r.holdFailed(it.failure, attemptsOf(entry)))
+	case len(it.calls) == 0 && !it.Erased:
+		r.counts.Ignored++
+		r.skipped[it.Type] = true
+		r.advance(l, it, entry)
+	case r.effects && !it.ran:
+		r.queueEffect(l, it, entry)
+	default:
+		r.counts.Applied++
+		r.applying = append(r.applying, it)
+		r.advance(l, it, entry)
+	}
+}
+
+// repeats reports whether the round has already met this very message.
+func (l *lane) repeats(it *item) bool {
+	if len(l.taken) > 0 && l.taken[0].Version != it.Version {
+		l.taken = l.taken[:0]
+	}
+	if slices.ContainsFunc(l.taken, func(other *item) bool { return other.ID == it.ID }) {
+		return true
+	}
+	l.taken = append(l.taken, it)
+	return false
+}
+
+func (l *lane) block(version int64, reason held.Reason) {
+	if !l.blocked {
+		l.blocked, l.waitsAt, l.waitsOn = true, version, reason
+	}
+}
+
+func attemptsOf(entry *held.Entry) int {
+	if entry == nil {
+		return 0
+	}
+	return entry.Attempts
+}
+
+func (r *round) advance(l *lane, it *item, entry *held.Entry) {
+	if it.Version > l.version {
+		if l.items > 1 {
+			l.noteApplied(it.Version, it.ID)
+		}
+		l.version = it.Version
+	}
+	l.moved = true
+	r.recorded = append(r.recorded, it)
+	r.dropEntry(l, entry)
+}
+
+func (l *lane) noteApplied(version int64, id string) {
+	if l.appliedIDs == nil {
+		l.appliedIDs = map[int64]string{}
+	}
+	l.appliedIDs[version] = id
+}
+
+func (r *round) discard(l *lane, it *item, entry *held.Entry) {
+	r.counts.Discarded++
+	r.discards = append(r.discards, entry.Discarded())
+	r.advance(l, it, entry)
+}
+
+func (r *round) dropEntry(l *lane, entry *held.Entry) {
+	if entry != nil {
+		r.released, l.front, l.moved = append(r.released, entry.Seq), l.front[1:], true
+	}
+}
+
+// wait holds an item for something that no timer brings.
+func (r *round) wait(l *lane, it *item, entry *held.Entry, reason held.Reason) {
+	r.hold(l, it, entry, held.Hold{Reason: reason, Attempts: attemptsOf(entry), Delay: held.Never})
+}
+
+func (r *round) hold(l *lane, it *item, entry *held.Entry, hold held.Hold) {
+	hold.Message = it.Message
+	if entry != nil {
+		hold.Discard = entry.Discard
+	} else if !it.stored {
+		r.counts.Held++
+	}
+	if hold.Reason == held.Dead {
+		r.counts.Dead++
+	}
+	r.holds = append(r.holds, hold)
+	l.block(it.Version, hold.Reason)
+}
+
+var errNoTime = outbox.Permanent(errors.New("the message has no time, so it cannot be placed before or after the consumer's Start"))
+
+// queueEffect holds an item whose effect is next. A claim lasts until the effect
+// must have ended, and so runs out by itself if this process dies.
+func (r *round) queueEffect(l *lane, it *item, entry *held.Entry) {
+	hold := held.Hold{Reason: held.Queued, Attempts: attemptsOf(entry)}
+	switch {
+	case it.OccurredAt.IsZero() && !r.effectsStart().IsZero():
+		hold = r.holdFailed(errNoTime, 0)
+	case it.mayRun:
+		hold.Reason, hold.Delay = held.Running, r.config.HandlerTimeout+claimMargin
+		r.claimed = append(r.claimed, it)
+	}
+	r.hold(l, it, entry, hold)
+}

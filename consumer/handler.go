@@ -1,0 +1,143 @@
+package consumer
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"reflect"
+	"slices"
+
+	"github.com/postrider/postrider/internal/bind"
+	"github.com/postrider/postrider/outbox"
+)
+
+// A Handler says what a consumer does with one event type. A type may have
+// several. The typed ones take the type's name from E's EventType method.
+//
+// A handler that returns an error, panics or times out is tried again with
+// backoff, and in the end its message is a dead letter. It can return
+// [outbox.Permanent] to skip the retries, or [outbox.Unavailable] for retries
+// without limit.
+type Handler struct {
+	eventType string
+	goType    reflect.Type
+	binder    *bind.Binder
+	err       error
+
+	// Exactly one of these groups is set. An event is a pointer to goType.
+	ignores []string
+
+	table *table
+	keyOf func(m *outbox.Message, event any) (row any)
+	fold  func(row any, m *outbox.Message, event any) error
+
+	inTx    func(ctx context.Context, tx *Tx, m *outbox.Message, event any) error
+	erasure bool
+
+	effect func(ctx context.Context, key string, m *outbox.Message, event any) error
+}
+
+// ErrDeleteRow is what a projection returns to delete its row.
+var ErrDeleteRow = errors.New("delete the row")
+
+// Project folds events into their stream's row of a [StreamTable]. A new row is
+// zero but for its key. fold must depend on its arguments alone, since a rebuild
+// has to arrive at the same row.
+func Project[Row any, E outbox.Event](table *Table[Row], fold func(row *Row, m outbox.Message, event E) error) Handler {
+	h := projection(table, fold)
+	if table.streamType == "" {
+		h.err = errors.Join(h.err, fmt.Errorf("table %s is shared, so it needs ProjectShared", table.name))
+	}
+	return h
+}
+
+// ProjectShared folds events into a row of a [SharedTable], which key names by
+// returning a Row with its key fields set. Streams reach a shared row in no
+// particular order, so the result must not depend on it: count, sum, take the greatest.
+func ProjectShared[Row any, E outbox.Event](table *Table[Row], key func(m outbox.Message, event E) Row,
+	fold func(row *Row, m outbox.Message, event E) error) Handler {
+	h := projection(table, fold)
+	h.keyOf = func(m *outbox.Message, event any) any { return new(key(*m, *event.(*E))) }
+	if table.streamType != "" {
+		h.err = errors.Join(h.err, fmt.Errorf("table %s has a row for each stream, so it needs Project", table.name))
+	}
+	return h
+}
+
+func projection[Row any, E outbox.Event](table *Table[Row], fold func(*Row, outbox.Message, E) error) Handler {
+	h := typed[E]()
+	h.table, h.err = table.table, errors.Join(h.err, table.err)
+	h.fold = func(row any, m *outbox.Message, event any) error { return fold(row.(*Row), *m, *event.(*E)) }
+	return h
+}
+
+// Handle runs handle in the transaction that records the message, so what it
+// writes there happens exactly once. It may be called again after a rollback.
+func Handle[E outbox.Event](handle func(ctx context.Context, tx *Tx, m outbox.Message, event E) error) Handler {
+	h := typed[E]()
+	h.inTx = func(ctx context.Context, tx *Tx, m *outbox.Message, event any) error {
+		return handle(ctx, tx, *m, *event.(*E))
+	}
+	return h
+}
+
+// HandleRaw is [Handle] for a handler that reads the payload itself.
+func HandleRaw(eventType string, handle func(ctx context.Context, tx *Tx, m outbox.Message) error) Handler {
+	return Handler{eventType: eventType, inTx: func(ctx context.Context, tx *Tx, m *outbox.Message, _ any) error {
+		return handle(ctx, tx, *m)
+	}}
+}
+
+// HandleErasure runs handle, like [Handle], for each tombstone, so that it can
+// delete what transactional handlers kept of the stream. Projections need none.
+func HandleErasure(handle func(ctx context.Context, tx *Tx, m outbox.Message) error) Handler {
+	h := HandleRaw("", handle)
+	h.erasure = true
+	return h
+}
+
+// Effect runs effect outside any transaction, at least once, and in order within
+// a stream. key is the same on every try of one message by one consumer: pass it
+// to the outside system as an idempotency key. A consumer with effects has no
+// other kind of handler, and runs them only in Run and Drain.
+func Effect[E outbox.Event](effect func(ctx context.Context, key string, m outbox.Message, event E) error) Handler {
+	h := typed[E]()
+	h.effect = func(ctx context.Context, key string, m *outbox.Message, event any) error {
+		return effect(ctx, key, *m, *event.(*E))
+	}
+	return h
+}
+
+// Ignore declares event types that only advance their stream's version.
+func Ignore(eventTypes ...string) Handler {
+	return Handler{ignores: append([]string{}, eventTypes...)}
+}
+
+func typed[E outbox.Event]() Handler {
+	h := Handler{goType: reflect.TypeFor[E]()}
+	if kind := h.goType.Kind(); kind == reflect.Pointer || kind == reflect.Interface {
+		h.err = fmt.Errorf("a handler takes its event by value, and %s is not a value type", h.goType)
+		return h
+	}
+	var zero E
+	h.eventType = zero.EventType()
+	h.binder, h.err = bind.For(h.goType)
+	return h
+}
+
+// EventType returns the name of the type handled, or "" for [Ignore] and [HandleErasure].
+func (h Handler) EventType() string { return h.eventType }
+
+// GoType returns the type that payloads are bound to, or nil if there is none.
+func (h Handler) GoType() reflect.Type { return h.goType }
+
+// Ignores returns the event types that an [Ignore] names.
+func (h Handler) Ignores() []string { return slices.Clone(h.ignores) }
+
+// Table returns the name of a projection's table, or "".
+func (h Handler) Table() string {
+	if h.table == nil {
+		return ""
+	}
+	return h.table.name
+}

@@ -1,0 +1,81 @@
+package consumer
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/postrider/postrider/internal/held"
+	"github.com/postrider/postrider/outbox"
+)
+
+// An item is a message on its way through the consumer.
+type item struct {
+	*outbox.Message
+	laneKey string
+	calls   []call
+
+	stored bool // it was read from the held table
+	// failure, if set, is why it is to be held when its turn comes.
+	failure error
+	// mayRun allows a round to claim its effect, and ran says that it has run.
+	mayRun, ran bool
+	settled     bool
+}
+
+func newItems(batch []outbox.Message) []*item {
+	block, items := make([]item, len(batch)), make([]*item, len(batch))
+	for i := range batch {
+		m := &batch[i]
+		if err := m.Validate(); err != nil || m.Defect != "" {
+			m = defective(m, err)
+		}
+		block[i], items[i] = item{Message: m, laneKey: held.Lane(m)}, &block[i]
+	}
+	return items
+}
+
+// defective returns a form of m that can be held. It has no stream, since nobody
+// can tell where m belongs, and an id of its own, since a sound copy may follow.
+func defective(m *outbox.Message, invalid error) *outbox.Message {
+	envelope, _ := json.Marshal(m)
+	sum := sha256.Sum256(append(envelope, m.Payload...))
+	name := func(s string) string { return held.Text(fmt.Sprintf("%.50s", s)) }
+	safe := &outbox.Message{ID: fmt.Sprintf("%s~%x", name(m.ID), sum[:12]), Stream: outbox.Stream{Tenant: m.Stream.Tenant},
+		Type: cmp.Or(name(m.Type), "unknown"), Topic: m.Topic, ContentType: m.ContentType, Headers: m.Headers,
+		Position: m.Position, Payload: m.Payload, Defect: m.Defect}
+	if m.Defect == "" {
+		safe.Defect = fmt.Sprintf("%v (stream %.300q, version %d)", invalid, m.Stream, m.Version)
+	}
+	return safe
+}
+
+func (it *item) bind(r *routing) {
+	if it.Defect != "" {
+		it.failure = outbox.Permanent(errors.New("the envelope cannot be read: " + it.Defect))
+		return
+	}
+	it.calls, it.failure = r.bind(it.Message)
+}
+
+// inVersionOrder sorts each stream's items among the places that they came in.
+func inVersionOrder(items []*item) []*item {
+	places := make(map[string][]int, len(items))
+	for i, it := range items {
+		places[it.laneKey] = append(places[it.laneKey], i)
+	}
+	ordered := slices.Clone(items)
+	for _, arrived := range places {
+		if len(arrived) > 1 {
+			byVersion := slices.Clone(arrived)
+			slices.SortStableFunc(byVersion, func(a, b int) int { return cmp.Compare(items[a].Version, items[b].Version) })
+			for n, place := range arrived {
+				ordered[place] = items[byVersion[n]]
+			}
+		}
+	}
+	return ordered
+}

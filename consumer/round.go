@@ -1,0 +1,262 @@
+package consumer
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/postrider/postrider/internal/held"
+	"github.com/postrider/postrider/internal/sqldb"
+	"github.com/postrider/postrider/outbox"
+)
+
+// frozenAfter is how long a process may keep locks without using them, beyond
+// the time that a handler may take.
+const frozenAfter = 15 * time.Second
+
+// A round settles items in one transaction.
+type round struct {
+	*Consumer
+	tx    *sqldb.Tx
+	items []*item
+
+	lanes   map[string]*lane
+	sorted  []*lane
+	inInbox map[string]bool
+	hasGaps bool
+
+	// What the gate decided.
+	applying []*item // their handlers run
+	recorded []*item // their ids enter the inbox
+	claimed  []*item // their effects may start after the commit
+	holds    []held.Hold
+	released []int64
+	discards []held.Discard
+	skipped  map[string]bool
+	counts   Stats
+
+	woken []string
+}
+
+// A lane is one stream's state within a round.
+type lane struct {
+	key     string
+	stream  bool
+	ref     int64
+	version int64 // the last one applied
+	written int64 // what its row says
+	items   int
+
+	// appliedIDs has the inbox's ids for versions that came again under another id.
+	appliedIDs map[int64]string
+	front      []held.Entry
+	// taken has the items of its current version, among which a repeat would be.
+	taken []*item
+
+	blocked, moved bool
+	// waitsAt is the version of its first held message once the round is over.
+	waitsAt int64
+	waitsOn held.Reason
+}
+
+func (c *Consumer) settle(ctx context.Context, items []*item) (*round, error) {
+	r, err := c.inRound(ctx, items, nil, func(r *round) error {
+		for _, it := range items {
+			r.gate(it)
+		}
+		if err := r.project(); err != nil {
+			return err
+		}
+		return r.runTransactional(ctx)
+	})
+	if err != nil {
+		return nil, err
+	}
+	for _, it := range items {
+		it.settled = true
+	}
+	return r, nil
+}
+
+// inRound locks the lanes of items and any others, lets decide fill in the
+// round, and writes what it decided.
+func (c *Consumer) inRound(ctx context.Context, items []*item, otherLanes []string, decide func(*round) error) (*round, error) {
+	r := &round{Consumer: c, items: items, lanes: make(map[string]*lane, len(items)), inInbox: map[string]bool{}, skipped: map[string]bool{}}
+	for _, key := range otherLanes {
+		r.lanes[key] = &lane{key: key, stream: true}
+	}
+	for _, it := range items {
+		l := r.lanes[it.laneKey]
+		if l == nil {
+			l = &lane{key: it.laneKey, stream: it.HasStream()}
+			r.lanes[l.key] = l
+		}
+		l.written, l.items = max(l.written, it.Version), l.items+1
+	}
+	for _, key := range slices.Sorted(maps.Keys(r.lanes)) {
+		r.sorted = append(r.sorted, r.lanes[key])
+	}
+	err := c.db.Update(ctx, func(tx *sqldb.Tx) error {
+		r.tx = tx
+		return inTurn(r.enter, r.lockLanes, r.readState, r.readInbox, func() error { return decide(r) },
+			r.writeInbox, r.writeHeld, r.openFromBaselines, r.writeVersions, r.writeGaps, r.wake)
+	})
+	if err != nil {
+		c.layouts.Clear() // a table may have been altered
+		return nil, err
+	}
+	r.announce()
+	return r, nil
+}
+
+func inTurn(steps ...func() error) error {
+	for _, step := range steps {
+		if err := step(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// enter takes the lock by which a pause waits for the rounds in flight.
+func (r *round) enter() error {
+	idle := frozenAfter
+	if r.transactional {
+		idle += r.config.HandlerTimeout
+	}
+	if err := r.tx.Guard(idle); err != nil {
+		return err
+	}
+	return r.tx.LockShared(string(r.owner))
+}
+
+// lockLanes locks the streams' rows in sorted order, creating missing ones. It
+// also advances them as if all will go well, which saves a second write when it does.
+func (r *round) lockLanes() error {
+	set := sqldb.NewSet("lane text", "version bigint")
+	for _, l := range r.sorted {
+		if l.stream {
+			set.Add(l.key, l.written)
+		}
+	}
+	if set.Len() == 0 {
+		return nil
+	}
+	var key sql.RawBytes
+	var ref, previous, written int64
+	return r.tx.Query(func(rows *sql.Rows) error {
+		if err := rows.Scan(&key, &ref, &previous, &written); err != nil {
+			return err
+		}
+		l := r.lanes[string(key)]
+		l.ref, l.version, l.written = ref, previous, written
+		return nil
+	}, `INSERT INTO postrider.applied AS a (consumer, lane, version) SELECT $1, lane, version FROM {set} WHERE true
+		ON CONFLICT (consumer, lane) DO UPDATE SET previous = a.version, version = greatest(a.version, excluded.version)
+		RETURNING lane, ref, previous, version`, r.config.Name, set)
+}
+
+func (r *round) writeVersions() error {
+	set := sqldb.NewSet("lane text", "version bigint")
+	for _, l := range r.sorted {
+		if l.stream && l.version != l.written {
+			set.Add(l.key, l.version)
+		}
+	}
+	if set.Len() == 0 {
+		return nil
+	}
+	_, err := r.tx.Exec(`INSERT INTO postrider.applied (consumer, lane, version) SELECT $1, lane, version FROM {set} WHERE true
+		ON CONFLICT (consumer, lane) DO UPDATE SET version = excluded.version`, r.config.Name, set)
+	return err
+}
+
+// readState comes after the locks, so that it sees what their last holder committed.
+func (r *round) readState() error {
+	var paused, holding bool
+	err := r.tx.Row(`SELECT paused, EXISTS (SELECT 1 FROM postrider.held WHERE owner = $2),
+		EXISTS (SELECT 1 FROM postrider.gaps WHERE consumer = $1) FROM postrider.consumers WHERE name = $1`,
+		r.config.Name, string(r.owner)).Scan(&paused, &holding, &r.hasGaps)
+	switch {
+	case errors.Is(err, sql.ErrNoRows):
+		r.startedAt.Store(nil) // lost in a restore: register again
+		return errors.New("its row in the table of consumers is gone")
+	case err == nil && paused && (len(r.items) == 0 || !r.items[0].ran): // an effect that has run is recorded all the same
+		return ErrPaused
+	case err != nil || !holding:
+		return err
+	}
+	if err := r.eraseHeld(); err != nil {
+		return err
+	}
+	keys, depth := make([]string, len(r.sorted)), 0
+	for i, l := range r.sorted {
+		keys[i], depth = l.key, max(depth, l.items)
+	}
+	fronts, err := r.owner.Peek(r.tx, keys, depth+1)
+	for key, front := range fronts {
+		r.lanes[key].front = front
+	}
+	return err
+}
+
+// eraseHeld blanks what is held before a tombstone as soon as that arrives. It
+// would otherwise wait behind a dead letter that has the very bytes to be erased.
+func (r *round) eraseHeld() error {
+	var tombstones []*outbox.Message
+	for _, it := range r.items {
+		if it.Erased && !it.stored {
+			tombstones = append(tombstones, it.Message)
+			r.lanes[it.laneKey].moved = true
+		}
+	}
+	return r.owner.Erase(r.tx, tombstones)
+}
+
+func (r *round) writeHeld() error {
+	return inTurn(
+		func() error { return held.Release(r.tx, r.released) },
+		func() error { return r.owner.Put(r.tx, r.holds) },
+		func() error { return r.owner.RecordDiscards(r.tx, r.discards) })
+}
+
+// wake makes due the held messages that this round has brought to the front.
+func (r *round) wake() error {
+	var lanes []string
+	for _, l := range r.sorted {
+		if l.moved && len(l.front) > 0 && (l.waitsOn == "" || l.waitsOn == held.Behind) {
+			lanes = append(lanes, l.key)
+		}
+	}
+	n, err := r.owner.Wake(r.tx, lanes)
+	if n > 0 {
+		r.woken = append(r.woken, lanes...)
+	}
+	return err
+}
+
+// announce counts and logs a committed round, and tells Run of new work.
+func (r *round) announce() {
+	r.count(r.counts)
+	timed := len(r.woken) > 0
+	for _, h := range r.holds {
+		timed = timed || h.Delay != held.Never && h.Reason != held.Running
+		if h.Reason == held.Gap {
+			r.gapsDue.send()
+		}
+		if h.Err == nil && h.Reason != held.Unhandled && h.Reason != held.NoBaseline {
+			continue
+		}
+		attributes := []any{"reason", h.Reason, "id", h.Message.ID, "type", h.Message.Type, "stream", held.Lane(h.Message), "version", h.Message.Version}
+		if h.Err != nil {
+			attributes = append(attributes, "class", failureClass(h.Err), "attempts", h.Attempts)
+		}
+		r.log.Warn("holding a stream", attributes...)
+	}
+	if timed {
+		r.heldDue.send()
+	}
+}
