@@ -17,8 +17,13 @@ import (
 func (s *Server) path(name string) string { return filepath.Join(s.dir, name) }
 
 func (s *Server) startRedis() (stop func(), err error) {
-	return s.run(s.port, nil, "redis-server", "--bind", "127.0.0.1", "--port", strconv.Itoa(s.port),
-		"--dir", s.dir, "--appendonly", "yes", "--save", "")
+	args := []string{"--bind", "127.0.0.1", "--port", strconv.Itoa(s.port), "--dir", s.dir, "--appendonly", "yes", "--save", ""}
+	if s.tlsPort != 0 {
+		args = append(args, "--port", "0", "--tls-port", strconv.Itoa(s.tlsPort), "--tls-ca-cert-file", s.path(caFile),
+			"--tls-cert-file", s.path(certFile), "--tls-key-file", s.path(keyFile),
+			"--user", "default", "off", "--user", User, "on", ">"+Password, "~*", "+@all")
+	}
+	return s.run(s.port, nil, "redis-server", args...)
 }
 
 func (s *Server) startRabbitMQ() (stop func(), err error) {

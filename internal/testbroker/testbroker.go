@@ -119,7 +119,7 @@ func URL(t testing.TB, kind Kind) string {
 	return Get(t, kind).URL()
 }
 
-// SecureURL returns the URL of a NATS, Kafka or RabbitMQ server that demands
+// SecureURL returns the URL of a broker that demands
 // TLS, a client certificate and a password.
 func SecureURL(t testing.TB, kind Kind) *url.URL {
 	t.Helper()

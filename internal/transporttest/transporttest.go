@@ -48,10 +48,11 @@ type Transport struct {
 	OneAtATime bool
 	// OneMember says that one member of a group does all of its work at a time.
 	OneMember bool
+	// Limited says that Server is a [testbroker.Server] whose limit on size applies.
+	Limited bool
 }
 
-// Run runs the suite. The test of a message that is too large runs if the
-// server has the SetLimit method of a [testbroker.Server].
+// Run runs the suite.
 func Run(t *testing.T, transport Transport) {
 	for _, test := range []struct {
 		name    string
@@ -66,6 +67,10 @@ func Run(t *testing.T, transport Transport) {
 		{"BatchesABacklog", !transport.SinkOnly && !transport.OneAtATime, batchesABacklog},
 		{"SharesWorkInAGroup", !transport.SinkOnly && !transport.OneMember, sharesWorkInAGroup},
 		{"CountsNothingUnconfirmed", true, countsNothingUnconfirmed},
+		{"KeepsOrderThroughCutConnections", true, keepsOrderThroughCutConnections},
+		{"RecoversFromABlackHole", true, recoversFromABlackHole},
+		{"OutlastsAnOutage", true, outlastsAnOutage},
+		{"HoldsTheStreamOfAMessageTooLarge", transport.Limited, holdsTheStreamOfAMessageTooLarge},
 	} {
 		if test.applies {
 			t.Run(test.name, func(t *testing.T) { test.run(t, transport) })

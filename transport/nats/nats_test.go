@@ -10,8 +10,9 @@ import (
 )
 
 var transport = transporttest.Transport{
-	Server: func(t *testing.T) transporttest.Server { return testbroker.Get(t, testbroker.NATS) },
-	Sink:   func(url string) (outbox.Sink, error) { return nats.NewSink(url, nats.SinkConfig{}) },
+	Server:  func(t *testing.T) transporttest.Server { return testbroker.Get(t, testbroker.NATS) },
+	Sink:    func(url string) (outbox.Sink, error) { return nats.NewSink(url, nats.SinkConfig{}) },
+	Limited: true,
 	Source: func(url, group string, topics []string) (outbox.Source, error) {
 		return nats.NewSource(url, nats.SourceConfig{Group: group, Topics: topics})
 	},

@@ -114,7 +114,7 @@ func (c *cluster) connectTo(life context.Context, host string) (*client, error) 
 	properties.SetClientConnectionName("postrider")
 	conn, err := amqp.Open(socket, amqp.Config{
 		SASL: []amqp.Authentication{sasl}, Vhost: c.vhost, Locale: "en_US", Properties: properties,
-		Heartbeat: 10 * time.Second, FrameSize: 128 << 10,
+		Heartbeat: 5 * time.Second, FrameSize: 128 << 10,
 	})
 	if err != nil {
 		_ = raw.Close()
