@@ -2,9 +2,9 @@
 // console and your own tools. It reads and writes only Postrider's tables, which
 // running relays and consumers watch, so it needs none of their code.
 //
-// To look: [Admin.Status], [Admin.Trace], [Admin.Held], [Admin.Causes],
-// [Admin.Gaps], [Admin.Tail] and [Admin.Doctor]. To act: [Admin.Retry],
-// [Admin.Discard], [Admin.RetryGaps], [Admin.SkipGap], [Admin.Pause],
+// To look: [Admin.Status], [Admin.TraceMessage], [Admin.TraceStream], [Admin.Held],
+// [Admin.Causes], [Admin.Gaps], [Admin.Tail] and [Admin.Doctor]. To act:
+// [Admin.Retry], [Admin.Discard], [Admin.RetryGaps], [Admin.SkipGap], [Admin.Pause],
 // [Admin.Resume], [Admin.Rewind] and [Admin.RemoveRoute]. Every act is recorded,
 // and [Admin.Actions] lists the record.
 //

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"database/sql"
-	"errors"
 	"math"
 	"slices"
 	"time"
@@ -57,15 +56,6 @@ type Delivery struct {
 	Reason Reason `json:"reason,omitempty"`
 	// Detail is the error, the operator's reason, or the state of an owner that is not running.
 	Detail string `json:"detail,omitempty"`
-}
-
-// Trace follows an event id, or else the last 100 messages of a stream written "tenant/type/id".
-func (a *Admin) Trace(ctx context.Context, idOrStream string) (Trace, error) {
-	trace, err := a.TraceMessage(ctx, idOrStream)
-	if stream, notStream := outbox.ParseStream(idOrStream); errors.Is(err, ErrNotFound) && notStream == nil {
-		return a.TraceStream(ctx, stream, 0, 0)
-	}
-	return trace, err
 }
 
 // TraceMessage follows one message. It need be in no log, if a consumer has it.

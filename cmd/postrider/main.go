@@ -22,8 +22,12 @@ func main() { cli.Main(newRoot()) }
 
 // app holds the settings that every command shares.
 type app struct {
-	db   cli.Database
-	json bool
+	db             cli.Database
+	also           []string
+	only, operator string
+	json           bool
+	// relay is here because the doctor reads it too.
+	relay relaySettings
 }
 
 // commands builds the subcommands. Each file adds its own in an init function.
@@ -42,6 +46,9 @@ Every flag is also a variable and a key of the --config file:
 Exit status: 0 done, 1 failed, 2 bad usage or setting, 3 a check found a problem, 4 not found.`,
 	}
 	a.db.AddFlags(root.PersistentFlags())
+	root.PersistentFlags().StringArrayVar(&a.also, "also-db", nil, "a further database to look in, such as a consumer's, as `URL[#SCHEMA]`; may be repeated")
+	root.PersistentFlags().StringVar(&a.only, "only-db", "", "work on just one of the databases, by its `name` in status")
+	root.PersistentFlags().StringVar(&a.operator, "operator", "", "`name` under which actions are recorded (default: user@host)")
 	root.PersistentFlags().BoolVar(&a.json, "json", false, "print JSON for scripts instead of tables")
 	for _, command := range commands {
 		root.AddCommand(command(a))

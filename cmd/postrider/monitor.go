@@ -1,7 +1,6 @@
 package main
 
 import (
-	"context"
 	"fmt"
 	"log/slog"
 	"net"
@@ -9,19 +8,25 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+	"go.opentelemetry.io/otel"
 
 	"github.com/postrider/postrider/internal/cli"
-	"github.com/postrider/postrider/outbox"
+	"github.com/postrider/postrider/internal/telemetry/export"
 )
 
 func init() { commands = append(commands, probeCommand) }
 
 // monitor serves the health checks and metrics on an address, unless that is empty.
-func (a *app) monitor(ctx context.Context, address string, store *outbox.Store, ready func() error) (stop func(), err error) {
+func (a *app) monitor(address string, ready func() error) (stop func(), err error) {
 	if address == "" {
 		return func() {}, nil
 	}
+	metrics, stopObserving, err := a.metrics()
+	if err != nil {
+		return nil, err
+	}
 	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", metrics)
 	// A restart mends no outage, so a process that answers is healthy.
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
 	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
@@ -33,12 +38,33 @@ func (a *app) monitor(ctx context.Context, address string, store *outbox.Store, 
 	})
 	listener, err := net.Listen("tcp", address)
 	if err != nil {
+		stopObserving()
 		return nil, cli.Usagef("listen: %w", err)
 	}
 	slog.Info("serving health checks and metrics", "address", listener.Addr().String())
 	server := &http.Server{Handler: mux, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute}
 	go func() { _ = server.Serve(listener) }()
-	return func() { _ = server.Close() }, nil
+	return func() {
+		_ = server.Close()
+		stopObserving()
+	}, nil
+}
+
+// metrics returns the Prometheus endpoint. Its gauges use pools of their own,
+// so that a scrape never waits for the relay, nor the relay for a scrape.
+func (a *app) metrics() (endpoint http.Handler, stop func(), err error) {
+	if endpoint, err = export.Metrics(); err != nil {
+		return nil, nil, err
+	}
+	ops, closeAll, err := a.openAdmin()
+	if err != nil {
+		return nil, nil, err
+	}
+	if _, err := ops.Observe(otel.GetMeterProvider()); err != nil {
+		closeAll()
+		return nil, nil, err
+	}
+	return endpoint, closeAll, nil
 }
 
 func probeCommand(*app) *cobra.Command {

@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/postrider/postrider/internal/cli"
+	"github.com/postrider/postrider/internal/telemetry/export"
 	"github.com/postrider/postrider/outbox"
 	"github.com/postrider/postrider/relay"
 )
@@ -26,7 +27,7 @@ type relaySettings struct {
 }
 
 func relayCommand(a *app) *cobra.Command {
-	var s relaySettings
+	s := &a.relay
 	cmd := cli.Service(&cobra.Command{
 		Use:   "relay",
 		Short: "Forward committed messages to a broker, a webhook or standard output",
@@ -92,11 +93,16 @@ func (s *relaySettings) run(ctx context.Context, a *app) error {
 	if err != nil {
 		return cli.WithStatus(cli.ExitUsage, err)
 	}
-	stopServing, err := a.monitor(ctx, s.listen, store, r.Ready)
+	stopServing, err := a.monitor(s.listen, r.Ready)
 	if err != nil {
 		return err
 	}
 	defer stopServing()
+	flushTraces, err := export.Traces(ctx, "postrider")
+	if err != nil {
+		return cli.WithStatus(cli.ExitUsage, err)
+	}
+	defer flushTraces()
 	if !s.drain {
 		return s.boundShutdown(ctx, r.Run)
 	}

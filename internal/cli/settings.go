@@ -52,12 +52,13 @@ func variable(key string) string {
 // from a variable or else the file. It returns the variables that have our
 // prefix but are no setting. [Run] calls it; so must a completion function.
 func LoadSettings(cmd *cobra.Command) (strays []string, err error) {
-	path, _ := cmd.Flags().GetString(configFlag)
+	path, _ := cmd.Root().PersistentFlags().GetString(configFlag)
 	path = cmp.Or(path, os.Getenv(variable(configFlag)))
 	file, err := readFile(path)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
+	cmd.InheritedFlags() // adds them to Flags, if cmd is not the one being run
 	var problems []error
 	var known []string
 	walk(cmd.Root(), func(owner *cobra.Command) {
