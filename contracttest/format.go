@@ -97,7 +97,7 @@ var (
 	// A ULID, an xid, a hash: random, but of one length.
 	tokenPattern  = regexp.MustCompile(`^[\w-]{16,}$`)
 	digitsPattern = regexp.MustCompile(`^-?\d+$`)
-	timeName      = regexp.MustCompile(`(?i)time|date|stamp|expir|deadline|ed$|(^|_)(at|on|ts|due|when|since|until)$|(?-i:[a-z](At|On)$)`)
+	timeName      = regexp.MustCompile(`(?i)time|date|stamp|expir|deadline|[^e]ed$|(^|_)(at|on|ts|due|when|since|until)$|(?-i:[a-z](At|On)$)`)
 	// otherTime matches text made of nothing but the pieces of a date or a time.
 	otherTime = regexp.MustCompile(`^(\d+|[-+/:., TZ]|[A-Z][a-z]{2,8}|[A-Z]{2,5}|m=)*$`)
 	timeCore  = regexp.MustCompile(`\d:\d\d|\d{4}([-/.]\d\d?){2}|(\d\d?[-/.]){2}\d{4}`)
