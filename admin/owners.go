@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/postrider/postrider/consumer"
 	"github.com/postrider/postrider/internal/held"
 	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/outbox"
@@ -93,7 +94,7 @@ func (a *Admin) change(ctx context.Context, owner Owner, action Action, do func(
 
 // Pause stops a route or a consumer in all its processes, after the batch in hand.
 func (a *Admin) Pause(ctx context.Context, owner Owner) error {
-	pause := pauseConsumer(true)
+	pause := consumer.Pause
 	if owner.IsRoute() {
 		pause = relay.Pause
 	}
@@ -102,18 +103,11 @@ func (a *Admin) Pause(ctx context.Context, owner Owner) error {
 
 // Resume undoes [Admin.Pause].
 func (a *Admin) Resume(ctx context.Context, owner Owner) error {
-	resume := pauseConsumer(false)
+	resume := consumer.Resume
 	if owner.IsRoute() {
 		resume = relay.Resume
 	}
 	return a.change(ctx, owner, Action{Verb: "resume"}, resume)
-}
-
-func pauseConsumer(paused bool) func(context.Context, *outbox.Store, string) error {
-	return func(ctx context.Context, store *outbox.Store, name string) error {
-		_, err := sqldb.Of(store).Exec(ctx, `UPDATE postrider.consumers SET paused = $2 WHERE name = $1`, name, paused)
-		return err
-	}
 }
 
 // Rewind makes a route send again everything after a position; 0 is the

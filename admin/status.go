@@ -90,7 +90,7 @@ type Consumer struct {
 }
 
 // consumerSilence is how long a consumer may go unseen before it counts as stopped.
-const consumerSilence = 30 * time.Second
+const consumerSilence = 10 * time.Second
 
 // Status reads the status, at a cost that does not grow with the log. Along with
 // an error for a database that cannot be read, it returns what the others hold.

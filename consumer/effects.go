@@ -93,7 +93,7 @@ func (c *Consumer) claimEffects(ctx context.Context, limit int) (claimed []*item
 func (c *Consumer) runEffect(ctx context.Context, it *item) {
 	key := uuid.NewSHA1(uuid.NameSpaceURL, []byte("postrider:"+c.config.Name+":"+it.ID)).String()
 	call := it.calls[0]
-	it.failure = c.timed(ctx, func(ctx context.Context) error { return call.effect(ctx, key, it.Message, call.event) })
+	it.failure = c.traced(ctx, it, func(ctx context.Context) error { return call.effect(ctx, key, it.Message, call.event) })
 	if it.failure != nil && ctx.Err() != nil {
 		it.failure = errShutdown
 	}

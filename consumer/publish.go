@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/postrider/postrider/internal/sqldb"
+	"github.com/postrider/postrider/internal/telemetry"
 	"github.com/postrider/postrider/outbox"
 )
 
@@ -30,10 +31,12 @@ func (c *Consumer) KeepsOrder() bool { return true }
 //
 // If ctx is cancelled it rolls back at once. If ctx only passes its deadline it
 // finishes the transaction in hand, so that slow handlers still make progress.
-func (c *Consumer) Publish(ctx context.Context, batch []outbox.Message) []error {
+func (c *Consumer) Publish(ctx context.Context, batch []outbox.Message) (results []error) {
 	if len(batch) == 0 {
 		return nil
 	}
+	measured := telemetry.Consume(ctx, c.config.Name, len(batch))
+	defer func() { measured(results) }()
 	items := newItems(batch)
 	woken, err := c.settleAll(ctx, inVersionOrder(items))
 	for len(woken) > 0 && err == nil && !c.effects {
@@ -47,7 +50,7 @@ func (c *Consumer) Publish(ctx context.Context, batch []outbox.Message) []error 
 	if err == nil {
 		return nil
 	}
-	results := outbox.FailAll(len(batch), outbox.Unavailable(c.named(err), 0))
+	results = outbox.FailAll(len(batch), outbox.Unavailable(c.named(err), 0))
 	for i, it := range items {
 		if it.settled {
 			results[i] = nil

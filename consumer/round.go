@@ -67,7 +67,7 @@ func (c *Consumer) settle(ctx context.Context, items []*item) (*round, error) {
 		for _, it := range items {
 			r.gate(it)
 		}
-		if err := r.project(); err != nil {
+		if err := r.projectTraced(ctx); err != nil {
 			return err
 		}
 		return r.runTransactional(ctx)

@@ -40,7 +40,7 @@ func (r *round) runTransactional(ctx context.Context) error {
 			if call.inTx == nil {
 				continue
 			}
-			if err := r.timed(ctx, func(ctx context.Context) error { return call.inTx(ctx, tx, it.Message, call.event) }); err != nil {
+			if err := r.traced(ctx, it, func(ctx context.Context) error { return call.inTx(ctx, tx, it.Message, call.event) }); err != nil {
 				return r.blameHandler(ctx, it, err)
 			}
 		}

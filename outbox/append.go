@@ -71,6 +71,7 @@ func (s *Store) append(ctx context.Context, tx Tx, stream Stream, expected int64
 		if messages[i], err = s.prepare(stream, event); err != nil {
 			return 0, fmt.Errorf("outbox: append event %d of %d: %w", i+1, len(events), err)
 		}
+		messages[i].Headers = withTrace(ctx, messages[i].Headers)
 	}
 	write := s.writeSQLite
 	if s.db.IsPostgres() {

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/postrider/postrider/internal/held"
+	"github.com/postrider/postrider/internal/telemetry"
 	"github.com/postrider/postrider/outbox"
 )
 
@@ -90,7 +91,9 @@ func (t *term) publish(batch []outbox.Message) []error {
 	}
 	ctx, cancel := context.WithTimeout(t.working, t.config.PublishTimeout)
 	defer cancel()
+	measured := telemetry.Send(ctx, t.Name, batch)
 	results := t.Sink.Publish(ctx, batch)
+	measured(results)
 	if len(results) != 0 && len(results) != len(batch) {
 		return outbox.FailAll(len(batch), outbox.Unavailable(fmt.Errorf("the sink gave %d results for %d messages", len(results), len(batch)), 0))
 	}

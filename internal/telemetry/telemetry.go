@@ -118,9 +118,12 @@ func Process(ctx context.Context, consumer string, m *outbox.Message) (_ context
 	return ctx, func(err error) { end(span, err) }
 }
 
+// Carries reports whether m has a trace to continue.
+func Carries(m *outbox.Message) bool { return m.Headers["traceparent"] != "" }
+
 // start returns a nil span for a message that carries no trace.
 func start(ctx context.Context, operation string, kind trace.SpanKind, owner attribute.KeyValue, m *outbox.Message) (context.Context, trace.Span) {
-	if m.Headers["traceparent"] == "" {
+	if !Carries(m) {
 		return ctx, nil
 	}
 	ctx = propagation.TraceContext{}.Extract(ctx, propagation.MapCarrier(m.Headers))
