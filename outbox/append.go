@@ -68,7 +68,7 @@ func (s *Store) append(ctx context.Context, tx Tx, stream Stream, expected int64
 	}
 	messages := make([]Message, len(events))
 	for i, event := range events {
-		if messages[i], err = s.prepare(stream, event); err != nil {
+		if messages[i], err = s.NewMessage(stream, event); err != nil {
 			return 0, fmt.Errorf("outbox: append event %d of %d: %w", i+1, len(events), err)
 		}
 		messages[i].Headers = withTrace(ctx, messages[i].Headers)
@@ -83,8 +83,9 @@ func (s *Store) append(ctx context.Context, tx Tx, stream Stream, expected int64
 	return version, nil
 }
 
-// prepare encodes and checks an event. The database assigns its version and position.
-func (s *Store) prepare(stream Stream, event Event) (Message, error) {
+// NewMessage encodes and checks an event as Append does, and stores nothing. The
+// message is the first of its stream, and has no position.
+func (s *Store) NewMessage(stream Stream, event Event) (Message, error) {
 	raw, err := Encode(event)
 	if err != nil {
 		return Message{}, err
@@ -103,7 +104,7 @@ func (s *Store) prepare(stream Stream, event Event) (Message, error) {
 	if m.OccurredAt.IsZero() {
 		m.OccurredAt = time.Now()
 	}
-	m.OccurredAt = m.OccurredAt.UTC()
+	m.OccurredAt = m.OccurredAt.UTC().Truncate(time.Microsecond)
 	if m.Payload == nil {
 		m.Payload = []byte{} // drivers send nil as NULL
 	}

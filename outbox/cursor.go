@@ -19,6 +19,7 @@ type Cursor struct {
 	position int64
 	eventID  string
 	holes    [2][]holes.Range
+	crossed  int64 // what was pruned up to here is known not to be wanted
 }
 
 // Position returns the highest position read.
@@ -50,11 +51,11 @@ func (c Cursor) Settled() int64 {
 
 const cursorFormat = 1
 
-// MarshalBinary writes a format byte and then varints: the position, the length
-// of the event id, the id itself, and each hole's distance from the last and its
-// length. A hole usually takes two bytes.
+// MarshalBinary writes a format byte and then varints: the position, the pruned
+// position crossed, the length of the event id, the id itself, and each hole's
+// distance from the last and its length. A hole usually takes two bytes.
 func (c Cursor) MarshalBinary() ([]byte, error) {
-	out := binary.AppendUvarint([]byte{cursorFormat}, uint64(c.position))
+	out := binary.AppendUvarint(binary.AppendUvarint([]byte{cursorFormat}, uint64(c.position)), uint64(c.crossed))
 	out = append(binary.AppendUvarint(out, uint64(len(c.eventID))), c.eventID...)
 	var last int64
 	for low, high := range c.Holes() {
@@ -78,7 +79,7 @@ func (c *Cursor) UnmarshalBinary(data []byte) error {
 		data = data[size:]
 		return int64(value)
 	}
-	read := Cursor{position: next(math.MaxInt64 - 1)}
+	read := Cursor{position: next(math.MaxInt64 - 1), crossed: next(math.MaxInt64)}
 	size := next(int64(len(data)) - 1)
 	if intact = intact && size <= int64(len(data)); intact {
 		read.eventID, data = string(data[:size]), data[size:]
@@ -103,7 +104,7 @@ func (s *Store) CursorAt(ctx context.Context, position int64) (Cursor, error) {
 	var c Cursor
 	err := s.db.WithTimeout(0).View(ctx, func(tx *sqldb.Tx) error {
 		// One statement, so that the last message and the holes share a snapshot.
-		return tx.Query(func(rows *sql.Rows) error {
+		err := tx.Query(func(rows *sql.Rows) error {
 			var previous int64
 			err := rows.Scan(&previous, &c.position, &c.eventID)
 			if previous+1 < c.position && tx.IsPostgres() {
@@ -114,6 +115,10 @@ func (s *Store) CursorAt(ctx context.Context, position int64) (Cursor, error) {
 			FROM (SELECT position, coalesce(lag(position) OVER w, 0) AS previous, lead(position) OVER w AS following
 				FROM postrider.messages WHERE position <= $1 WINDOW w AS (ORDER BY position)) p
 			WHERE previous + 1 < position OR following IS NULL ORDER BY position`, position)
+		if err != nil {
+			return err
+		}
+		return tx.Row(`SELECT least(position, $1) FROM postrider.pruned`, position).Scan(&c.crossed)
 	})
 	if err != nil {
 		return Cursor{}, fmt.Errorf("outbox: find position %d: %w", position, err)

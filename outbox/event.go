@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"reflect"
 	"time"
 )
 
@@ -54,9 +55,10 @@ func (r Raw) EventType() string { return r.Type }
 // Encode returns the bytes that Append would store for event. Use it to set
 // headers or other envelope fields on a typed event.
 func Encode(event Event) (Raw, error) {
-	switch e := event.(type) {
-	case nil:
+	if v := reflect.ValueOf(event); !v.IsValid() || v.Kind() == reflect.Pointer && v.IsNil() {
 		return Raw{}, errors.New("outbox: the event is nil")
+	}
+	switch e := event.(type) {
 	case Raw:
 		return e, nil
 	case *Raw:

@@ -1,6 +1,7 @@
 package outbox
 
 import (
+	"cmp"
 	"fmt"
 	"net/url"
 	"slices"
@@ -38,6 +39,11 @@ func ParseStream(text string) (Stream, error) {
 	return Stream{Tenant: parts[0], Type: parts[1], ID: parts[2]}, nil
 }
 
+// Compare orders streams by tenant, type and id, byte by byte.
+func (s Stream) Compare(other Stream) int {
+	return cmp.Or(cmp.Compare(s.Tenant, other.Tenant), cmp.Compare(s.Type, other.Type), cmp.Compare(s.ID, other.ID))
+}
+
 // Selection chooses whole streams. An empty list allows every value.
 type Selection struct {
 	Tenants     []string `json:"tenants,omitempty"`
@@ -49,6 +55,9 @@ func (s Selection) Contains(stream Stream) bool {
 	return (len(s.Tenants) == 0 || slices.Contains(s.Tenants, stream.Tenant)) &&
 		(len(s.StreamTypes) == 0 || slices.Contains(s.StreamTypes, stream.Type))
 }
+
+// TombstoneType is the type of the erased message that an erasure appends to a stream.
+const TombstoneType = "postrider.erased"
 
 // Message is a stored event: its envelope and its exact bytes. Sinks and
 // handlers must not modify Headers or Payload, which they share with others.

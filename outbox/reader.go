@@ -36,6 +36,9 @@ type ReaderConfig struct {
 	PollInterval time.Duration
 	// Timeout is how long the database may leave a read unanswered, 30 s by default.
 	Timeout time.Duration
+	// CrossPruned lets the reader go on where retention has deleted messages that
+	// it had yet to read. By default Next fails there with [ErrPruned].
+	CrossPruned bool
 }
 
 // A Batch is one read of the log.
@@ -118,7 +121,8 @@ func (r *Reader) stampHoles(ctx context.Context) error {
 
 // readSQLite has the result of the function postrider.read on PostgreSQL.
 const readSQLite = `
-	SELECT 0, 0, 0, 0, coalesce((SELECT id FROM postrider.messages WHERE position = $1), ''), '', '', '', '', '', '', '', '', x''
+	SELECT 0, (SELECT position FROM postrider.pruned), 0, 0,
+		coalesce((SELECT id FROM postrider.messages WHERE position = $1), ''), '', '', '', '', '', '', '', '', x''
 	UNION ALL
 	SELECT ` + messageColumns + ` FROM postrider.messages WHERE position IN (
 		SELECT position FROM (
@@ -150,9 +154,8 @@ func (r *Reader) read(ctx context.Context) (batch Batch, snapshot holes.Snapshot
 		return batch, snapshot, err
 	}
 	// The first row is no message: it describes the snapshot that was read.
-	if anchor := messages[0].ID; anchor != r.cursor.eventID {
-		return batch, snapshot, fmt.Errorf("%w (position %d held event %q, and now holds %q)",
-			ErrLogRewound, r.cursor.position, r.cursor.eventID, anchor)
+	if err := r.checkCursor(messages[0].ID, messages[0].Version); err != nil {
+		return batch, snapshot, err
 	}
 	batch.Messages = messages[1:]
 	batch.Full = len(batch.Messages) == r.config.BatchSize || scanner.bytes >= r.config.BatchBytes
@@ -161,6 +164,21 @@ func (r *Reader) read(ctx context.Context) (batch Batch, snapshot holes.Snapshot
 	}
 	snapshot, err = parseSnapshot(messages[0].Type)
 	return batch, snapshot, err
+}
+
+// checkCursor takes the id now at the cursor's position, and the highest position pruned.
+func (r *Reader) checkCursor(anchor string, pruned int64) error {
+	c := &r.cursor
+	if anchorPruned := anchor == "" && c.position <= pruned; anchor != c.eventID && !anchorPruned {
+		return fmt.Errorf("%w (position %d held event %q, and now holds %q)", ErrLogRewound, c.position, c.eventID, anchor)
+	}
+	if pruned > max(c.Settled(), c.crossed) {
+		if !r.config.CrossPruned {
+			return fmt.Errorf("%w up to position %d, and this reader has only read to %d", ErrPruned, pruned, c.Settled())
+		}
+		c.crossed = pruned
+	}
+	return nil
 }
 
 // parseSnapshot reads PostgreSQL's "xmin:xmax:running,running".

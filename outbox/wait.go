@@ -3,8 +3,6 @@ package outbox
 import (
 	"context"
 	"time"
-
-	"github.com/postrider/postrider/internal/sqldb"
 )
 
 const (
@@ -13,10 +11,13 @@ const (
 	// askAfter is the shortest sleep that is worth asking for notifications. A
 	// busy log is never quiet so long, and so its writers pay for none.
 	askAfter = 10 * time.Millisecond
+	// busyAfter is how many reads in a row must find messages to end the notifications.
+	busyAfter = 4
 )
 
 type idleState struct {
 	lastCount  int
+	streak     int // reads in a row that found messages
 	full       bool
 	sleep      time.Duration
 	askedUntil time.Time
@@ -25,9 +26,12 @@ type idleState struct {
 
 func (s *idleState) observe(batch Batch) {
 	s.lastCount, s.full = len(batch.Messages), batch.Full
-	if s.lastCount > 0 {
-		s.sleep = min(time.Duration(s.lastCount)*time.Millisecond, maxLinger)
+	if s.lastCount == 0 {
+		s.streak = 0
+		return
 	}
+	s.streak++
+	s.sleep = min(time.Duration(s.lastCount)*time.Millisecond, maxLinger)
 }
 
 // Wait returns when Next is worth calling again, or with ctx's error.
@@ -38,6 +42,11 @@ func (s *idleState) observe(batch Batch) {
 // catch a transaction that appended before the reader asked to be woken.
 func (r *Reader) Wait(ctx context.Context) error {
 	idle := &r.idle
+	if idle.streak >= busyAfter && time.Until(idle.askedUntil) > 0 {
+		// Every reader sees the same log, so the others are awake too.
+		idle.askedUntil = time.Time{}
+		r.hint(ctx, `SELECT setval('postrider.wake_until', 1)`)
+	}
 	if idle.full {
 		return ctx.Err()
 	}
@@ -57,8 +66,8 @@ func (r *Reader) Wait(ctx context.Context) error {
 	return ctx.Err()
 }
 
-// askToBeWoken moves the time until which appends notify. It is never moved
-// back, since other readers may be asleep; it lapses once all of them are busy.
+// askToBeWoken moves the time until which appends notify, but never back,
+// since other readers may be asleep.
 func (r *Reader) askToBeWoken(ctx context.Context) {
 	idle := &r.idle
 	if idle.woken == nil {
@@ -69,12 +78,12 @@ func (r *Reader) askToBeWoken(ctx context.Context) {
 	}
 	span := 4 * idle.sleep
 	idle.askedUntil = time.Now().Add(span)
-	// This is only a hint. If the database is away, the next read reports it.
-	_ = r.db.Update(ctx, func(tx *sqldb.Tx) error {
-		_, err := tx.Exec(`SELECT setval('postrider.wake_until', greatest(last_value, {now} + $1)) FROM postrider.wake_until`,
-			span.Microseconds())
-		return err
-	})
+	r.hint(ctx, `SELECT setval('postrider.wake_until', greatest(last_value, {now} + $1)) FROM postrider.wake_until`, span.Microseconds())
+}
+
+// hint ignores failure: polling goes on, and the next read reports an outage.
+func (r *Reader) hint(ctx context.Context, statement string, args ...any) {
+	_, _ = r.db.Exec(ctx, statement, args...)
 }
 
 // Close releases the reader's share of the listening connection.

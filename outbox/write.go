@@ -45,7 +45,7 @@ func (s *Store) writeSQLite(ctx context.Context, tx Tx, stream Stream, expected 
 	count := int64(len(messages))
 	if stream.ID != "" {
 		err = s.db.QueryIn(ctx, tx, sqldb.Into(&head), `
-			INSERT INTO postrider.streams VALUES ($1, $2, $3, $4, {now})
+			INSERT INTO postrider.streams (tenant, stream_type, stream_id, version, updated_at) VALUES ($1, $2, $3, $4, {now})
 			ON CONFLICT DO UPDATE SET version = version + $4, updated_at = {now} RETURNING version`,
 			stream.Tenant, stream.Type, stream.ID, count)
 		if err != nil {

@@ -16,6 +16,7 @@ CREATE TABLE postrider.streams (
     stream_id   text COLLATE "C" NOT NULL,
     version     bigint NOT NULL,
     updated_at  bigint NOT NULL,
+    erased      bigint NOT NULL DEFAULT 0, -- every version up to this one is erased
     PRIMARY KEY (tenant, stream_type, stream_id)
 ) WITH (fillfactor = 80);
 
@@ -44,3 +45,7 @@ CREATE TABLE postrider.messages (
     payload      bytea NOT NULL
 );
 CREATE UNIQUE INDEX messages_stream ON postrider.messages (tenant, stream_type, stream_id, version) WHERE version > 0;
+
+-- One row: the highest position that retention has deleted.
+CREATE TABLE postrider.pruned (position bigint PRIMARY KEY);
+INSERT INTO postrider.pruned VALUES (0);

@@ -1,7 +1,8 @@
 -- Reads the given ascending ranges of positions, up to a number of rows and until
 -- a number of bytes is reached. Being STABLE, it sees one snapshot throughout.
 -- A first row with position 0 describes that snapshot: its id is the event at
--- position "anchor", and its type is the text of pg_current_snapshot().
+-- position "anchor", its version is the highest position pruned, and its type is
+-- the text of pg_current_snapshot().
 CREATE FUNCTION postrider.read(anchor bigint, lows bigint[], highs bigint[], max_rows integer, max_bytes bigint)
 RETURNS TABLE (
     "position" bigint, version bigint, occurred_at bigint, flags smallint, id text, tenant text, stream_type text,
@@ -14,7 +15,7 @@ BEGIN
     IF pg_is_in_recovery() THEN
         RAISE EXCEPTION 'the log must be read on the primary, and this server is a standby' USING ERRCODE = 'read_only_sql_transaction';
     END IF;
-    RETURN QUERY SELECT 0::bigint, 0::bigint, 0::bigint, 0::smallint,
+    RETURN QUERY SELECT 0::bigint, (SELECT max(p.position) FROM postrider.pruned p), 0::bigint, 0::smallint,
         coalesce((SELECT m.id FROM postrider.messages m WHERE m.position = anchor), ''),
         '', '', '', pg_current_snapshot()::text, '', '', '', '', ''::bytea;
     -- The nested loop yields rows in order, so nothing is sorted or read past the limit.

@@ -9,6 +9,7 @@ CREATE TABLE postrider.streams (
     stream_id   TEXT NOT NULL,
     version     INTEGER NOT NULL,
     updated_at  INTEGER NOT NULL,
+    erased      INTEGER NOT NULL DEFAULT 0,
     PRIMARY KEY (tenant, stream_type, stream_id)
 ) WITHOUT ROWID;
 
@@ -30,3 +31,9 @@ CREATE TABLE postrider.messages (
     payload      BLOB NOT NULL
 );
 CREATE UNIQUE INDEX postrider.messages_stream ON postrider.messages (tenant, stream_type, stream_id, version) WHERE version > 0;
+
+-- Snapshots and imports draw positions from this row, which SQLite would make only at the first insert.
+INSERT INTO sqlite_sequence VALUES ('postrider.messages', 0);
+
+CREATE TABLE postrider.pruned (position INTEGER PRIMARY KEY);
+INSERT INTO postrider.pruned VALUES (0);

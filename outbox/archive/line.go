@@ -1,0 +1,3 @@
+package archive
+
+const maxLineBytes = 128 << 20
