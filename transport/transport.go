@@ -43,9 +43,10 @@ var stdout = jsonl.NewSink(os.Stdout)
 // OpenSink returns the sink that url names. A nil logger means slog.Default().
 func OpenSink(url string, logger *slog.Logger) (Sink, error) {
 	scheme, url := normalize(url)
-	switch scheme {
-	case "stdout":
+	if url == "stdout" {
 		return stdout, nil
+	}
+	switch scheme {
 	case "postgres", "postgresql":
 		return asSink(sqltopic.NewSink(url))
 	case "kafka":

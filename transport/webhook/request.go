@@ -27,7 +27,7 @@ var senderHeader = regexp.MustCompile(`(?i)^(authorization|cookie|forwarded|via|
 	`if[-_].*|x[-_](forwarded[-_].*|real[-_]ip|(http[-_])?method.*|(original|rewrite)[-_]url))$`)
 
 // header returns the headers of m's request. A header of the message that cannot
-// travel under its own name travels in ce-headers, so that none is lost.
+// travel under its own name, or whose spelling HTTP changes, is kept in ce-headers.
 func (s *Sink) header(m outbox.Message) http.Header {
 	header := s.config.Header.Clone()
 	packed := maps.Clone(m.Headers)
@@ -37,7 +37,9 @@ func (s *Sink) header(m outbox.Message) http.Header {
 			if protocolHeader.MatchString(name) || senderHeader.MatchString(name) || header.Values(name) != nil {
 				return
 			}
-			delete(packed, name)
+			if name == http.CanonicalHeaderKey(name) {
+				delete(packed, name)
+			}
 		}
 		header.Set(name, value)
 	})

@@ -1,0 +1,4 @@
+package webhook
+
+// RetryAfter is exposed to its fuzz target.
+var RetryAfter = retryAfter
