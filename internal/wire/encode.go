@@ -104,9 +104,20 @@ func (b *Binding) Encode(m *outbox.Message, set func(name, value string)) {
 			set(b.names[i], b.escape(value))
 		}
 	}
-	set(WatermillUUID, b.escapeIfUnsafe(m.ID))
+	// A Watermill publisher's message keeps here a UUID that could not be its id.
+	uuid, kept := m.Headers[WatermillUUID]
+	if !kept {
+		uuid = m.ID
+	}
+	set(WatermillUUID, b.escapeIfUnsafe(uuid))
 	if m.ContentType != "" {
 		set(ContentType, b.escapeIfUnsafe(m.ContentType))
+		// Watermill's handlers look it up as their publisher spelled it.
+		for name, value := range m.Headers {
+			if name != ContentType && strings.EqualFold(name, ContentType) && value == m.ContentType {
+				set(name, b.escapeIfUnsafe(value))
+			}
+		}
 	}
 }
 
