@@ -82,7 +82,7 @@ func Run(t *testing.T, transport Transport) {
 type Fixture struct {
 	Topic string
 
-	t         *testing.T
+	t         testing.TB
 	transport Transport
 	url       string
 }
@@ -159,7 +159,7 @@ func (f *Fixture) Messages(prefix string, n int) []outbox.Message {
 }
 
 // Send publishes until all is accepted, and allows no failure but an outage.
-func Send(t *testing.T, sink outbox.Sink, batch ...outbox.Message) {
+func Send(t testing.TB, sink outbox.Sink, batch ...outbox.Message) {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
 	defer cancel()
@@ -217,7 +217,7 @@ func (in *Inbox) Len() int {
 }
 
 // Wait waits for exactly n distinct messages, and returns them as they arrived.
-func (in *Inbox) Wait(t *testing.T, n int) []outbox.Message {
+func (in *Inbox) Wait(t testing.TB, n int) []outbox.Message {
 	t.Helper()
 	testdb.WaitFor(t, strconv.Itoa(n)+" messages", func() bool { return in.Len() >= n })
 	in.mu.Lock()

@@ -2,6 +2,7 @@ package wire
 
 import (
 	"cmp"
+	"crypto/sha256"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -15,6 +16,9 @@ import (
 
 	"github.com/postrider/postrider/outbox"
 )
+
+// dataContentType is the attribute that some producers send in place of a content-type header.
+const dataContentType = "datacontenttype"
 
 // Decode reads a message that arrived on brokerTopic, in any binding, from
 // Postrider or from a plain CloudEvents or Watermill producer. It never fails:
@@ -31,17 +35,20 @@ func Decode(brokerTopic string, headers iter.Seq2[string, string], payload []byt
 			values[attribute] = binding.unescape(value)
 		case name == WatermillUUID:
 			watermillID = value
-		case strings.EqualFold(name, ContentType):
+		case strings.EqualFold(name, ContentType), binding != nil && name[len(binding.prefix):] == dataContentType:
 			m.ContentType = value
 		default:
 			keepHeader(&m, name, value)
 		}
 	}
 	var err error
+	if values[specVersion] == "" && values[id] == "" {
+		err = readStructured(&m, &values, watermillID != "")
+	}
 	if values[source] == ownSource {
-		err = readOwn(&m, &values)
+		err = cmp.Or(err, readOwn(&m, &values))
 	} else {
-		err = readForeign(&m, &values, watermillID, brokerTopic)
+		err = cmp.Or(err, readForeign(&m, &values, watermillID, brokerTopic))
 	}
 	if err = cmp.Or(err, m.Validate()); err == nil {
 		return m
@@ -86,7 +93,9 @@ func readForeign(m *outbox.Message, values *[attributeCount]string, watermillID,
 	m.ID, m.Topic = cmp.Or(values[id], watermillID), brokerTopic
 	if values[id] != "" && values[source] != "" {
 		// A CloudEvents id is unique only within its source.
-		m.ID = values[source] + "#" + values[id]
+		if m.ID = values[source] + "#" + values[id]; len(m.ID) > outbox.MaxNameBytes {
+			m.ID = fmt.Sprintf("%x", sha256.Sum256([]byte(m.ID)))
+		}
 	}
 	// Watermill's CQRS marshalers put the event's name in "name".
 	m.Type = cmp.Or(values[eventType], m.Headers["name"], brokerTopic)

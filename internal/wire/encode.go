@@ -63,7 +63,8 @@ var (
 	HTTP  = newBinding("ce-", true)
 	AMQP  = newBinding("cloudEvents_", false)
 
-	bindings = []*Binding{Kafka, HTTP, AMQP}
+	// AMQP has a second prefix, which is only read.
+	bindings = []*Binding{Kafka, HTTP, AMQP, newBinding("cloudEvents:", false)}
 )
 
 func newBinding(prefix string, text bool) *Binding {

@@ -2,196 +2,62 @@ package kafka
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"slices"
 	"sync"
+	"sync/atomic"
 
-	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kgo"
-
-	"github.com/postrider/postrider/internal/wire"
-	"github.com/postrider/postrider/outbox"
 )
 
-// Upper bounds on the framing of a record alone in its batch, and of one header.
-const recordOverhead, headerOverhead = 100, 6
-
+// A producer is a client that sends only when flushed.
 type producer struct {
 	*kgo.Client
 	cluster *cluster
 	topics  map[string]bool // known to exist
+
+	// unbuffered counts the records that are not yet in their partition's buffer,
+	// and buffered gets a token when none is left.
+	unbuffered atomic.Int64
+	buffered   chan struct{}
 }
 
-// A publication is one batch on its way.
-type publication struct {
-	*producer
-	batch   []outbox.Message
-	results []error
-	records []kgo.Record
-	// stoppedAt is the index of each stream's first failure.
-	stoppedAt map[outbox.Stream]int
-	// broken is a failure after which the client is replaced.
-	broken error
-}
-
-func (p *publication) run(ctx context.Context) error {
-	if err := p.prepare(ctx); err != nil {
-		return err
+// OnProduceRecordPartitioned is a franz-go hook.
+func (p *producer) OnProduceRecordPartitioned(*kgo.Record, int32) {
+	if p.unbuffered.Add(-1) == 0 {
+		p.buffered <- struct{}{}
 	}
-	for _, wave := range waves(p.batch) {
-		if err := p.send(ctx, wave); err != nil {
-			return err
-		}
-	}
-	return p.broken
-}
-
-func (p *publication) fail(i int, err error) {
-	p.results[i] = err
-	if m := &p.batch[i]; m.HasStream() && !p.stopped(i) {
-		p.stoppedAt[m.Stream] = i
-	}
-}
-
-// stopped reports whether an earlier message of i's stream has failed.
-func (p *publication) stopped(i int) bool {
-	at, ok := p.stoppedAt[p.batch[i].Stream]
-	return ok && at < i
-}
-
-// prepare makes the records, and fails those that the client would fail alone
-// while it sent the later ones.
-func (p *publication) prepare(ctx context.Context) error {
-	p.records = make([]kgo.Record, len(p.batch))
-	refused := map[string]error{}
-	for i := range p.batch {
-		topic := p.batch[i].Topic
-		if !p.topics[topic] && refused[topic] == nil {
-			err := outbox.Permanent(checkTopic(topic))
-			if err == nil {
-				err = p.cluster.ensureTopic(ctx, p.Client, topic)
-				if _, ok := errors.AsType[*topicError](err); err != nil && !ok {
-					return err
-				}
-			}
-			p.topics[topic], refused[topic] = err == nil, err
-		}
-		if err := refused[topic]; err != nil {
-			p.fail(i, err)
-		} else if size := encode(&p.batch[i], &p.records[i]); size > p.cluster.maxMessageBytes {
-			p.fail(i, outbox.Permanent(&outbox.LimitError{Field: "the record (see max_message_bytes)", Size: size, Limit: p.cluster.maxMessageBytes}))
-			p.records[i].Topic = ""
-		}
-	}
-	return nil
-}
-
-// encode fills in record, and returns a bound on its size.
-func encode(m *outbox.Message, record *kgo.Record) int {
-	record.Topic, record.Value = m.Topic, m.Payload
-	if m.Payload == nil {
-		record.Value = []byte{} // a null value would delete the key from a compacted topic
-	}
-	if key := m.PartitionKey(); key != "" {
-		record.Key = []byte(key)
-	}
-	size := recordOverhead + len(record.Key) + len(record.Value)
-	record.Headers = make([]kgo.RecordHeader, 0, 12+len(m.Headers))
-	values := make([]byte, 0, 256) // one allocation for most messages
-	wire.Kafka.Encode(m, func(name, value string) {
-		values = append(values[len(values):], value...)
-		record.Headers = append(record.Headers, kgo.RecordHeader{Key: name, Value: values})
-		size += headerOverhead + len(name) + len(value)
-	})
-	return size
-}
-
-// waves splits the indexes of batch so that, within each, a stream's messages
-// share a partition. Nearly always there is one wave.
-func waves(batch []outbox.Message) [][]int {
-	type place struct{ index, wave int }
-	last := make(map[outbox.Stream]place, len(batch))
-	waves := [][]int{make([]int, 0, len(batch))}
-	for i := range batch {
-		m := &batch[i]
-		at, seen := last[m.Stream]
-		if seen && (batch[at.index].Topic != m.Topic || batch[at.index].Key != m.Key) {
-			at.wave++
-		}
-		if m.HasStream() {
-			last[m.Stream] = place{i, at.wave}
-		}
-		if at.wave == len(waves) {
-			waves = append(waves, nil)
-		}
-		waves[at.wave] = append(waves[at.wave], i)
-	}
-	return waves
-}
-
-// send produces some of the records. A broker rejects a whole record batch for
-// the sake of one record, or of their sum, so rejected records go again in halves.
-func (p *publication) send(ctx context.Context, indexes []int) error {
-	indexes = slices.DeleteFunc(indexes, func(i int) bool { return p.records[i].Topic == "" || p.stopped(i) })
-	if len(indexes) == 0 {
-		return nil
-	}
-	outcomes, err := p.produce(ctx, indexes)
-	if err != nil {
-		return err
-	}
-	var rejected []int
-	for n, i := range indexes {
-		switch err := outcomes[n]; {
-		case err == nil:
-			p.results[i] = nil
-		case !isRejection(err):
-			p.broken = err
-			p.fail(i, &topicError{p.batch[i].Topic, err})
-		case len(indexes) == 1:
-			p.fail(i, outbox.Permanent(&topicError{p.batch[i].Topic, err}))
-		default:
-			rejected = append(rejected, i)
-		}
-	}
-	half := len(rejected) / 2
-	if err := p.send(ctx, rejected[:half]); err != nil {
-		return err
-	}
-	return p.send(ctx, rejected[half:])
-}
-
-func isRejection(err error) bool {
-	return errors.Is(err, kerr.MessageTooLarge) || errors.Is(err, kerr.RecordListTooLarge) || errors.Is(err, kerr.InvalidRecord)
 }
 
 // produce buffers all the records and only then sends them. When one fails, the
 // client fails all that are buffered for its partition, so none can overtake it.
-func (p *publication) produce(ctx context.Context, indexes []int) ([]error, error) {
-	outcomes := make([]error, len(indexes))
+// After an error nothing has been sent, and the producer must be closed.
+func (p *producer) produce(ctx context.Context, records []*kgo.Record) (outcomes []error, err error) {
+	results := make([]error, len(records))
+	failed, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
 	var answered sync.WaitGroup
-	var failure error // the client runs its callbacks one by one, in order
-	answered.Add(len(indexes))
-	for n, i := range indexes {
-		p.records[i].Context = nil
-		p.Produce(ctx, &p.records[i], func(_ *kgo.Record, err error) {
-			if outcomes[n] = err; err != nil {
-				failure = err
+	answered.Add(len(records))
+	p.unbuffered.Store(int64(len(records)))
+	for i, record := range records {
+		p.Produce(ctx, record, func(_ *kgo.Record, err error) {
+			if results[i] = err; err != nil {
+				fail(err)
 			}
 			answered.Done()
 		})
 	}
-	// A record that failed already may have had others buffered after it. One
-	// with no topic fails at once, and its callback sees all earlier failures.
-	early := make(chan error, 1)
-	p.Produce(ctx, &kgo.Record{}, func(*kgo.Record, error) { early <- failure })
-	if err := <-early; err != nil {
-		return nil, fmt.Errorf("before sending: %w", err)
+	select {
+	case <-p.buffered:
+	case <-failed.Done():
+	}
+	// A record that has failed already may have had others buffered after it.
+	// Callbacks run in order, and a record with no topic gets its own at once.
+	p.ProduceSync(ctx, &kgo.Record{})
+	if failed.Err() != nil {
+		return nil, context.Cause(failed)
 	}
 	if p.Flush(ctx) != nil {
 		p.Close() // fails the rest, and keeps what was confirmed
 	}
 	answered.Wait()
-	return outcomes, nil
+	return results, nil
 }

@@ -33,12 +33,14 @@ func NewSink(url string, _ SinkConfig) (*Sink, error) {
 		})
 	}
 	return &Sink{link: broker.NewLink(func(life context.Context) (*producer, error) {
-		client, err := cluster.connect(life,
+		p := &producer{cluster: cluster, topics: map[string]bool{}, buffered: make(chan struct{}, 1)}
+		client, err := cluster.connect(life, kgo.WithHooks(p),
 			kgo.RecordPartitioner(kgo.StickyKeyPartitioner(hasher)), kgo.ProducerBatchMaxBytes(int32(cluster.maxMessageBytes)),
 			kgo.ManualFlushing(), kgo.MaxBufferedRecords(math.MaxInt32),
 			kgo.RecordRetries(5), kgo.AllowIdempotentProduceCancellation(),
 		)
-		return &producer{Client: client, cluster: cluster, topics: map[string]bool{}}, err
+		p.Client = client
+		return p, err
 	})}, nil
 }
 

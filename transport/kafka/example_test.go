@@ -1,0 +1,43 @@
+package kafka_test
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/postrider/postrider/internal/testbroker"
+	"github.com/postrider/postrider/outbox"
+	"github.com/postrider/postrider/transport/kafka"
+)
+
+// A program gives the sink to a relay.Route, and the source to a consumer's Run.
+func Example() {
+	server, err := testbroker.Start(testbroker.Kafka)
+	if err != nil {
+		panic(err)
+	}
+	defer server.Close()
+	url := server.URL() // such as kafka://localhost:9092
+
+	sink, err := kafka.NewSink(url, kafka.SinkConfig{})
+	if err != nil {
+		panic(err)
+	}
+	defer sink.Close()
+	source, err := kafka.NewSource(url, kafka.SourceConfig{Group: "reporting", Topics: []string{"ticket"}})
+	if err != nil {
+		panic(err)
+	}
+
+	ctx, stop := context.WithCancel(context.Background())
+	defer stop()
+	batch := []outbox.Message{{ID: "1", Type: "ticket.opened.v1", Topic: "ticket", Payload: []byte(`{"title":"No sound"}`)}}
+	if failures := sink.Publish(ctx, batch); failures != nil {
+		panic(failures[0])
+	}
+	_ = source.Deliver(ctx, outbox.SinkFunc(func(_ context.Context, batch []outbox.Message) []error {
+		fmt.Printf("%s %s\n", batch[0].Type, batch[0].Payload)
+		stop()
+		return nil
+	}))
+	// Output: ticket.opened.v1 {"title":"No sound"}
+}
