@@ -36,7 +36,7 @@ type grant struct {
 const readWrite = "SELECT, INSERT, UPDATE, DELETE"
 
 var viewerGrants = []grant{
-	{"SELECT", "TABLE", "migrations streams messages routes held discards consumers applied inbox gaps skipped_types actions"},
+	{"SELECT", "TABLE", "migrations streams messages routes held discards consumers applied inbox gaps skipped_types revisions rebuilds actions"},
 	{"SELECT", "SEQUENCE", "positions"},
 }
 
@@ -59,12 +59,14 @@ var grants = map[Role][]grant{
 		{"SELECT", "TABLE", "migrations"},
 		{"SELECT, INSERT, UPDATE", "TABLE", "consumers applied"},
 		{readWrite, "TABLE", "inbox held gaps"},
-		{"SELECT, INSERT", "TABLE", "discards skipped_types"},
+		{"SELECT, INSERT", "TABLE", "discards"},
+		{readWrite, "TABLE", "skipped_types revisions rebuilds shadow_versions shadow_backlog"},
 	},
 	RoleViewer: viewerGrants,
 	RoleOperator: slices.Concat(viewerGrants, []grant{
 		{"UPDATE, DELETE", "TABLE", "routes held"},
 		{"UPDATE", "TABLE", "consumers gaps"},
+		{"INSERT, UPDATE", "TABLE", "rebuilds"},
 		{"INSERT", "TABLE", "actions"},
 	}),
 }
@@ -85,6 +87,9 @@ func Grants(schema string, role Role, user string) (string, error) {
 	var script strings.Builder
 	// The functions run with their caller's privileges, and so add none.
 	fmt.Fprintf(&script, "GRANT USAGE ON SCHEMA %s TO %s;\nGRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA %[1]s TO %[2]s;\n", schema, user)
+	if role == RoleConsumer { // for a rebuild's shadow tables
+		fmt.Fprintf(&script, "GRANT CREATE ON SCHEMA %s TO %s;\n", schema, user)
+	}
 	for _, g := range grants[role] {
 		objects := schema + "." + strings.ReplaceAll(g.objects, " ", ", "+schema+".")
 		fmt.Fprintf(&script, "GRANT %s ON %s %s TO %s;\n", g.privileges, g.kind, objects, user)

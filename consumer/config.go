@@ -23,6 +23,13 @@ type Config struct {
 	// stream's events. Each message is still applied once, but as it arrives. A
 	// name cannot change between gated and ungated.
 	Ungated bool
+	// Revision numbers the projections' code, from 1, the default. Raise it with a
+	// change that would give old events other rows: the consumer then shows as
+	// needing a rebuild, after which builds of lower revisions stop.
+	Revision int
+	// FillFromHistory makes a new consumer rebuild its tables from the Archive
+	// before it takes a message. Transactional handlers do not see that history.
+	FillFromHistory bool
 	// Start says which messages effects run for. A consumer with effects must set it.
 	Start Start
 
@@ -84,6 +91,7 @@ func (c *Config) applyDefaults(routing *routing, dialect outbox.Dialect) error {
 	c.Logger = cmp.Or(c.Logger, slog.Default())
 	err := errors.Join(
 		held.CheckName(c.Name),
+		setting.Default("Revision", &c.Revision, 1),
 		setting.Default("MaxAttempts", &c.MaxAttempts, 10),
 		setting.Default("MinBackoff", &c.MinBackoff, min(time.Second, cmp.Or(c.MaxBackoff, time.Second))),
 		setting.Default("MaxBackoff", &c.MaxBackoff, max(5*time.Minute, c.MinBackoff)),
@@ -103,6 +111,8 @@ func (c *Config) applyDefaults(routing *routing, dialect outbox.Dialect) error {
 		return errors.New("it has effects, so Start must say where they begin: FromNow, From or FromBeginning")
 	case !routing.effects && c.Start.set:
 		return errors.New("it has no effects, so Start would do nothing")
+	case c.FillFromHistory && (c.Archive == nil || len(routing.tables) == 0):
+		return errors.New("it is to FillFromHistory, which needs an Archive and a projection")
 	case c.Ungated && c.Archive != nil:
 		return errors.New("it is Ungated and so sees no gaps, which are what an Archive is for")
 	case c.Ungated && len(routing.opening) > 0:

@@ -24,6 +24,7 @@ type Consumer struct {
 	store *outbox.Store
 	db    sqldb.DB
 	owner held.Owner
+	build build
 	log   *slog.Logger
 
 	// startedAt is set once the consumer has its row in the database.
@@ -60,6 +61,7 @@ func New(store *outbox.Store, config Config) (*Consumer, error) {
 	}
 	c := &Consumer{config: config, routing: routing, store: store, db: sqldb.Of(store), owner: held.Consumer(config.Name),
 		log: config.Logger.With("consumer", config.Name), heldDue: newSignal(), gapsDue: newSignal(), trouble: map[string]error{}}
+	c.build = newBuild(config.Revision, routing)
 	c.roundSize.Store(maxRound)
 	if routing.transactional {
 		c.roundSize.Store(firstRound)
@@ -110,8 +112,10 @@ func (c *Consumer) register(ctx context.Context) error {
 			c.config.Name, !c.config.Ungated, string(types), time.Now().UnixMicro()).Scan(&gated, &startedAt)
 		if err == nil && gated == c.config.Ungated {
 			return errGateChanged
+		} else if err != nil {
+			return err
 		}
-		return err
+		return c.registerBuild(tx)
 	})
 	if err == nil {
 		c.startedAt.Store(new(sqldb.Time(startedAt)))

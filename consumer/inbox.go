@@ -75,14 +75,22 @@ func (r *round) writeInbox() error {
 	if sqldb.IsBadData(err) {
 		return errRace
 	}
-	if err != nil || len(r.skipped) == 0 {
+	if err != nil {
 		return err
 	}
+	return r.noteSkipped(r.tx, r.skipped)
+}
+
+// noteSkipped remembers ignored types, so that a build which handles one shows as needing a rebuild.
+func (c *Consumer) noteSkipped(tx *sqldb.Tx, skipped map[string]bool) error {
+	if len(skipped) == 0 {
+		return nil
+	}
 	types := sqldb.NewSet("type text")
-	for _, eventType := range slices.Sorted(maps.Keys(r.skipped)) {
+	for _, eventType := range slices.Sorted(maps.Keys(skipped)) {
 		types.Add(eventType)
 	}
-	_, err = r.tx.Exec(`INSERT INTO postrider.skipped_types SELECT $1, type FROM {set} WHERE true ON CONFLICT DO NOTHING`, r.config.Name, types)
+	_, err := tx.Exec(`INSERT INTO postrider.skipped_types SELECT $1, type FROM {set} WHERE true ON CONFLICT DO NOTHING`, c.config.Name, types)
 	return err
 }
 

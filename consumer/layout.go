@@ -13,6 +13,8 @@ import (
 type layout struct {
 	*table
 	load, upsert, remove string
+	// byKey joins a set of keys to their rows t.
+	byKey string
 	// setColumns describe a sqldb.Set of whole rows.
 	setColumns []string
 }
@@ -58,18 +60,27 @@ func newLayout(tx *sqldb.Tx, t *table) (*layout, error) {
 	}
 
 	given := func(i int, c column) string { return "s.c" + strconv.Itoa(i) + casts[c.name] }
-	keys, values := t.columns[:t.keys], t.columns[t.keys:]
-	l.load = "SELECT " + list(t.columns, ", ", func(i int, c column) string { return "t." + columnName(i, c) }) + ", s.n FROM " +
-		tx.Probe(t.quoted(), list(keys, " AND ", func(i int, c column) string { return "t." + columnName(i, c) + " = " + given(i, c) }))
+	keys := t.columns[:t.keys]
+	l.byKey = tx.Probe(t.quoted(), list(keys, " AND ", func(i int, c column) string { return of("t")(i, c) + " = " + given(i, c) }))
+	l.load = "SELECT " + list(t.columns, ", ", of("t")) + ", s.n FROM " + l.byKey
 	l.remove = "DELETE FROM " + t.quoted() + " WHERE (" + list(keys, ", ", columnName) + ") IN (SELECT " + list(keys, ", ", given) + " FROM {set})"
-	l.upsert = "INSERT INTO " + t.quoted() + " (" + list(t.columns, ", ", columnName) + ") SELECT " + list(t.columns, ", ", given) +
-		" FROM {set} WHERE true ON CONFLICT (" + list(keys, ", ", columnName) + ") DO "
-	if len(values) == 0 {
-		l.upsert += "NOTHING"
-	} else {
-		l.upsert += "UPDATE SET " + list(values, ", ", func(i int, c column) string { return columnName(i, c) + " = excluded." + columnName(i, c) })
-	}
+	l.upsert = t.upsertFrom(list(t.columns, ", ", given) + " FROM {set} WHERE true")
 	return l, nil
+}
+
+// upsertFrom returns the statement that saves the rows of "SELECT " + selection.
+func (t *table) upsertFrom(selection string) string {
+	action := "NOTHING"
+	if values := t.columns[t.keys:]; len(values) > 0 {
+		action = "UPDATE SET " + list(values, ", ", func(i int, c column) string { return columnName(i, c) + " = " + of("excluded")(i, c) })
+	}
+	return "INSERT INTO " + t.quoted() + " (" + list(t.columns, ", ", columnName) + ") SELECT " + selection +
+		" ON CONFLICT (" + list(t.columns[:t.keys], ", ", columnName) + ") DO " + action
+}
+
+// of names columns under a table's alias.
+func of(alias string) func(int, column) string {
+	return func(i int, c column) string { return alias + "." + columnName(i, c) }
 }
 
 // A slot is one row while a round folds into it.

@@ -88,6 +88,11 @@ func (w *worksheet) fold() error {
 	return nil
 }
 
+// apply loads the rows from a table, folds into them and saves them.
+func (w *worksheet) apply(tx *sqldb.Tx, l *layout) error {
+	return inTurn(func() error { return l.read(tx, w.slots) }, w.fold, func() error { return l.write(tx, w.slots) })
+}
+
 // project loads, folds and saves each table's rows, once for the whole round.
 func (r *round) project() error {
 	sheets := plan(r.tables, r.applying)
@@ -100,7 +105,7 @@ func (r *round) project() error {
 		if err != nil {
 			return err
 		}
-		if err := inTurn(func() error { return layout.read(r.tx, w.slots) }, w.fold, func() error { return layout.write(r.tx, w.slots) }); err != nil {
+		if err := w.apply(r.tx, layout); err != nil {
 			return err
 		}
 	}

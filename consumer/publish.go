@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/postrider/postrider/internal/retry"
 	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/internal/telemetry"
 	"github.com/postrider/postrider/outbox"
@@ -147,6 +148,9 @@ func (c *Consumer) isolate(ctx context.Context, items []*item, committed func(*r
 		switch {
 		case ctx.Err() != nil:
 			return ctx.Err()
+		case errors.Is(err, errFrozen):
+			tries = 0
+			retry.Sleep(ctx, 10*time.Millisecond)
 		case (bad || again) && len(items) > 1:
 			if err := c.isolate(ctx, items[:len(items)/2], committed); err != nil {
 				return err

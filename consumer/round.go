@@ -27,6 +27,7 @@ type round struct {
 	sorted  []*lane
 	inInbox map[string]bool
 	hasGaps bool
+	rebuild rebuildView
 
 	// What the gate decided.
 	applying []*item // their handlers run
@@ -101,8 +102,8 @@ func (c *Consumer) inRound(ctx context.Context, items []*item, otherLanes []stri
 	}
 	err := c.db.Update(ctx, func(tx *sqldb.Tx) error {
 		r.tx = tx
-		return inTurn(r.enter, r.lockLanes, r.readState, r.readInbox, func() error { return decide(r) },
-			r.writeInbox, r.writeHeld, r.openFromBaselines, r.writeVersions, r.writeGaps, r.wake)
+		return inTurn(r.enter, r.checkRebuild, r.lockLanes, r.readState, r.readInbox, func() error { return decide(r) },
+			r.writeInbox, r.writeHeld, r.openFromBaselines, r.writeVersions, r.writeGaps, r.wake, r.noteForRebuild)
 	})
 	if err != nil {
 		c.layouts.Clear() // a table may have been altered

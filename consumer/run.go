@@ -50,6 +50,9 @@ func (c *Consumer) Run(ctx context.Context, sources ...outbox.Source) error {
 	loop("repair", c.gapsDue, c.workOffGaps, `SELECT min(next_try) - {now} FROM postrider.gaps WHERE consumer = $1 AND $2`, c.config.Name, c.config.Archive != nil)
 	loop("compare heads", compareDue, c.whenDue("compared_at", c.config.CompareInterval, c.compareHeads), "")
 	loop("expire the inbox", expiryDue, c.whenDue("expired_at", c.expiryInterval(), c.expireInbox), "")
+	rebuildDue := newSignal()
+	group.Go(func() error { return c.watchRebuilds(ctx, rebuildDue) })
+	loop("rebuild", rebuildDue, c.workOnRebuild, "")
 	return c.named(group.Wait())
 }
 

@@ -77,7 +77,7 @@ func (t *Table[Row]) OpensWith(eventTypes ...string) *Table[Row] {
 // WithIndex adds an index on some columns to the table's DDL. It returns t.
 func (t *Table[Row]) WithIndex(columns ...string) *Table[Row] {
 	for _, name := range columns {
-		if !slices.ContainsFunc(t.columns, func(c column) bool { return c.name == name }) {
+		if !t.hasColumn(name) {
 			t.fail(fmt.Errorf("there is no column %q to index", name))
 		}
 	}

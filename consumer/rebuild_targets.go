@@ -1,0 +1,146 @@
+package consumer
+
+import (
+	"context"
+	"database/sql"
+	"maps"
+	"slices"
+
+	"github.com/postrider/postrider/internal/sqldb"
+	"github.com/postrider/postrider/outbox"
+)
+
+// A target is the version up to which the shadow must fold a stream. That is the
+// live version, so that the two can be compared, except in a fill.
+type target struct {
+	lane    string
+	version int64
+}
+
+func (b *rebuilder) oneStream() bool { return b.job.Options.Stream != outbox.Stream{} }
+
+// nextTargets returns the next page of all the streams to fold.
+func (b *rebuilder) nextTargets(ctx context.Context, afterLane string) (targets []target, err error) {
+	switch {
+	case b.job.Fill:
+		after, _ := outbox.ParseStream(afterLane) // the zero stream, at first
+		heads, err := b.config.Archive.Heads(ctx, b.fillSelection(), after)
+		for _, head := range heads {
+			targets = append(targets, target{head.String(), head.Version})
+		}
+		return targets, err
+	case b.oneStream():
+		return b.readTargets(ctx, `SELECT lane, version FROM postrider.applied WHERE consumer = $1 AND lane > $2 AND lane = $3`,
+			b.config.Name, afterLane, b.job.Options.Stream.String())
+	}
+	return b.readTargets(ctx, `SELECT lane, version FROM postrider.applied WHERE consumer = $1 AND lane > $2 ORDER BY lane LIMIT $3`,
+		b.config.Name, afterLane, maxRound)
+}
+
+// fillSelection is the configured streams or, failing that, those that have rows of their own.
+func (b *rebuilder) fillSelection() outbox.Selection {
+	selection := b.config.Streams
+	for _, t := range b.tables {
+		if len(b.config.Streams.StreamTypes) == 0 && t.streamType != "" {
+			selection.StreamTypes = append(slices.Clip(selection.StreamTypes), t.streamType)
+		}
+	}
+	return selection
+}
+
+func (b *rebuilder) readTargets(ctx context.Context, query string, args ...any) (targets []target, err error) {
+	err = b.db.View(ctx, func(tx *sqldb.Tx) error {
+		return tx.Query(func(rows *sql.Rows) error {
+			targets = append(targets, target{})
+			return rows.Scan(&targets[len(targets)-1].lane, &targets[len(targets)-1].version)
+		}, query, args...)
+	})
+	return targets, err
+}
+
+func (b *rebuilder) eachPage(ctx context.Context, afterLane string, each func([]target) error) error {
+	for {
+		targets, err := b.nextTargets(ctx, afterLane)
+		if err != nil || len(targets) == 0 {
+			return err
+		}
+		if err := each(targets); err != nil {
+			return err
+		}
+		afterLane = targets[len(targets)-1].lane
+	}
+}
+
+func (b *rebuilder) countEvents(ctx context.Context) (total int64, err error) {
+	err = b.eachPage(ctx, "", func(targets []target) error {
+		for _, t := range targets {
+			total += t.version
+		}
+		return nil
+	})
+	return total, err
+}
+
+// foldHistory is the first pass, over every stream.
+func (b *rebuilder) foldHistory(ctx context.Context) error {
+	err := b.eachPage(ctx, b.job.afterLane, func(targets []target) error {
+		if err := b.foldUpTo(ctx, targets); err != nil {
+			return err
+		}
+		return b.fenced(ctx, func(tx *sqldb.Tx) error { return b.set(tx, `after_lane = $2`, targets[len(targets)-1].lane) })
+	})
+	if err != nil {
+		return err
+	}
+	return b.fenced(ctx, func(tx *sqldb.Tx) error {
+		for n := range b.tables {
+			if !tx.IsPostgres() {
+				break
+			}
+			// The comparison would otherwise be planned for an empty table.
+			if _, err := tx.Exec(`ANALYZE ` + b.shadowOf(n).quoted()); err != nil {
+				return err
+			}
+		}
+		return b.set(tx, `state = 'comparing'`)
+	})
+}
+
+// catchUp folds what the live consumer has applied meanwhile, up to the end of
+// the backlog as it is now. It counts the entries that it worked off.
+func (b *rebuilder) catchUp(ctx context.Context) (count int, err error) {
+	var end int64
+	err = b.db.View(ctx, func(tx *sqldb.Tx) error {
+		return tx.Row(`SELECT coalesce(max(seq), 0) FROM postrider.shadow_backlog WHERE consumer = $1`, b.config.Name).Scan(&end)
+	})
+	for after := int64(0); err == nil && after < end; {
+		var seqs []int64
+		lanes := map[string]int64{}
+		err = b.db.View(ctx, func(tx *sqldb.Tx) error {
+			return tx.Query(func(rows *sql.Rows) error {
+				var t target
+				err := rows.Scan(&after, &t.lane, &t.version)
+				if seqs = append(seqs, after); !b.oneStream() || t.lane == b.job.Options.Stream.String() {
+					lanes[t.lane] = t.version
+				}
+				return err
+			}, `SELECT seq, lane, (SELECT version FROM postrider.applied a WHERE a.consumer = $1 AND a.lane = k.lane)
+				FROM postrider.shadow_backlog k WHERE consumer = $1 AND seq > $2 ORDER BY seq LIMIT $3`, b.config.Name, after, maxRound)
+		})
+		if err != nil || len(seqs) == 0 {
+			break
+		}
+		var targets []target
+		for _, lane := range slices.Sorted(maps.Keys(lanes)) {
+			targets = append(targets, target{lane, lanes[lane]})
+		}
+		if err = b.foldUpTo(ctx, targets); err == nil {
+			count += len(seqs)
+			err = b.fenced(ctx, func(tx *sqldb.Tx) error {
+				_, err := tx.Exec(`DELETE FROM postrider.shadow_backlog WHERE consumer = $1 AND seq = ANY($2)`, b.config.Name, seqs)
+				return err
+			})
+		}
+	}
+	return count, err
+}

@@ -1,0 +1,140 @@
+package consumer
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/postrider/postrider/internal/sqldb"
+)
+
+// ErrOutdated ends [Consumer.Run] in a build that is older than the one which
+// last rebuilt the tables, and so must not write to them.
+var ErrOutdated = errors.New("its tables were rebuilt by a newer build; to go back to this code, give it a higher Revision")
+
+var (
+	errFrozen  = errors.New("a rebuild is cutting over")
+	errFilling = fmt.Errorf("%w while it fills from history", ErrPaused)
+)
+
+// buildSilence is how long a build may go unseen before it counts as gone.
+const buildSilence = 5 * time.Second
+
+// A build is what tells one version of a consumer's projections from another.
+type build struct {
+	revision int
+	types    string // JSON: the event types that its projections handle
+}
+
+func (r *routing) projectedTypes() []string {
+	return slices.DeleteFunc(slices.Clone(r.known), func(eventType string) bool {
+		return !slices.ContainsFunc(r.byType[eventType], func(h *Handler) bool { return h.table != nil })
+	})
+}
+
+func newBuild(revision int, r *routing) build {
+	types, _ := json.Marshal(append([]string{}, r.projectedTypes()...)) // strings always encode
+	return build{revision, string(types)}
+}
+
+// checkAgainst returns ErrOutdated if b would undo what built has done.
+func (b build) checkAgainst(built build) error {
+	if b.revision < built.revision {
+		return ErrOutdated
+	}
+	if b.revision > built.revision || built.types == b.types || built.types == "[]" {
+		return nil
+	}
+	var mine, theirs []string
+	if err := errors.Join(json.Unmarshal([]byte(b.types), &mine), json.Unmarshal([]byte(built.types), &theirs)); err != nil {
+		return err
+	}
+	if slices.ContainsFunc(theirs, func(eventType string) bool { return !slices.Contains(mine, eventType) }) {
+		return ErrOutdated
+	}
+	return nil
+}
+
+// registerBuild records the revision of a new consumer, and has it filled if asked.
+func (c *Consumer) registerBuild(tx *sqldb.Tx) error {
+	own := c.build
+	created, err := tx.Exec(`INSERT INTO postrider.revisions (consumer, revision, build_revision, build_types) VALUES ($1, $2, $2, $3)
+		ON CONFLICT DO NOTHING`, c.config.Name, own.revision, own.types)
+	if err != nil || created == 0 || !c.config.FillFromHistory {
+		return err
+	}
+	return insertRebuild(tx, c.config.Name, RebuildOptions{}, own)
+}
+
+// advertise says that this build is running, unless a newer one is, and reports
+// whether a rebuild wants it.
+func (c *Consumer) advertise(tx *sqldb.Tx) (wanted bool, err error) {
+	own := c.build
+	const newest = `(build_seen_at < {now} - $4 OR (build_revision, length(build_types)) <= ($2, length($3)))`
+	var built build
+	err = tx.Row(`UPDATE postrider.revisions SET
+			build_revision = CASE WHEN `+newest+` THEN $2 ELSE build_revision END,
+			build_types = CASE WHEN `+newest+` THEN $3 ELSE build_types END,
+			build_seen_at = CASE WHEN `+newest+` THEN {now} ELSE build_seen_at END
+		WHERE consumer = $1 RETURNING revision, rebuilt_types, EXISTS (SELECT 1 FROM postrider.rebuilds b WHERE b.consumer = $1
+			AND CASE WHEN `+underWay+` THEN b.revision = $2 AND b.types = $3 AND lease_until <= {now} ELSE shadows > 0 END)`,
+		c.config.Name, own.revision, own.types, buildSilence.Microseconds()).Scan(&built.revision, &built.types, &wanted)
+	if err != nil {
+		return false, err
+	}
+	return wanted, own.checkAgainst(built)
+}
+
+// rebuildView is what a round knows of rebuilds.
+type rebuildView struct{ shadowed, unordered, hasExamples bool }
+
+// checkRebuild keeps a round from tables that it must not write to now.
+func (r *round) checkRebuild() error {
+	if r.effects {
+		return nil
+	}
+	var built build
+	var filling, frozen bool
+	err := r.tx.Row(`SELECT v.revision, rebuilt_types, unordered, coalesce(examples <> '', false),
+			coalesce(`+underWay+`, false), coalesce(fill AND `+underWay+`, false), coalesce(frozen_until > {now}, false)
+		FROM postrider.revisions v LEFT JOIN postrider.rebuilds USING (consumer) WHERE consumer = $1`, r.config.Name).
+		Scan(&built.revision, &built.types, &r.rebuild.unordered, &r.rebuild.hasExamples, &r.rebuild.shadowed, &filling, &frozen)
+	switch {
+	case err != nil:
+		r.startedAt.Store(nil) // the row may have been lost in a restore
+		return err
+	case filling:
+		return errFilling
+	case frozen:
+		return errFrozen
+	}
+	return r.build.checkAgainst(built)
+}
+
+// noteForRebuild tells a rebuild which streams the round has moved, in the same
+// transaction. So wherever that backlog is empty, shadow and live versions are equal.
+func (r *round) noteForRebuild() error {
+	moved := sqldb.NewSet("lane text")
+	for _, l := range r.sorted {
+		if r.rebuild.shadowed && l.stream && l.moved {
+			moved.Add(l.key)
+		}
+	}
+	var err error
+	if moved.Len() > 0 {
+		_, err = r.tx.Exec(`INSERT INTO postrider.shadow_backlog (consumer, lane) SELECT $1, lane FROM {set}`, r.config.Name, moved)
+	}
+	if err == nil && !r.rebuild.unordered && slices.ContainsFunc(r.applying, projectsWithNoStream) {
+		_, err = r.tx.Exec(`UPDATE postrider.revisions SET unordered = true WHERE consumer = $1`, r.config.Name)
+	}
+	if err == nil && r.rebuild.hasExamples && slices.ContainsFunc(r.applying, func(it *item) bool { return it.Erased }) {
+		_, err = r.tx.Exec(`UPDATE postrider.rebuilds SET examples = '' WHERE consumer = $1`, r.config.Name)
+	}
+	return err
+}
+
+func projectsWithNoStream(it *item) bool {
+	return !it.HasStream() && slices.ContainsFunc(it.calls, func(c call) bool { return c.table != nil })
+}
