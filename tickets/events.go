@@ -44,6 +44,19 @@ type (
 		WasClosedAt *time.Time `json:"was_closed_at,omitempty"`
 		At          time.Time  `json:"at"`
 	}
+	// Baseline takes the place of Opened for a ticket that is older than the
+	// outbox. It is always the first event of its stream.
+	Baseline struct {
+		TicketID  ID         `json:"ticket_id,string"`
+		Requester string     `json:"requester"`
+		Subject   string     `json:"subject"`
+		Priority  Priority   `json:"priority"`
+		Status    Status     `json:"status"`
+		Assignee  string     `json:"assignee"`
+		OpenedAt  time.Time  `json:"opened_at"`
+		ClosedAt  *time.Time `json:"closed_at,omitempty"`
+		UpdatedAt time.Time  `json:"updated_at"`
+	}
 )
 
 // EventType returns the event's name on the wire.
@@ -63,3 +76,9 @@ func (Closed) EventType() string { return "ticket.closed.v1" }
 
 // EventType returns the event's name on the wire.
 func (Reopened) EventType() string { return "ticket.reopened.v1" }
+
+// EventType returns the event's name on the wire.
+func (Baseline) EventType() string { return "ticket.baseline.v1" }
+
+// IsBaseline marks the event as one that carries its stream's whole state.
+func (Baseline) IsBaseline() bool { return true }

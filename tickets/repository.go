@@ -78,12 +78,23 @@ func (r *Repository) Add(ctx context.Context, t *Ticket) error {
 
 // Update loads a ticket, runs commands on it, and stores the result. If another
 // update commits in between, it stores nothing and returns an
-// [*outbox.ConflictError].
+// [*outbox.ConflictError]. commands may run twice, and so should touch only the ticket.
 func (r *Repository) Update(ctx context.Context, tenant string, id ID, commands func(*Ticket) error) (State, error) {
+	state, err := r.update(ctx, tenant, id, commands)
+	if conflict, ok := errors.AsType[*outbox.ConflictError](err); ok && conflict.Expected == outbox.NewStream {
+		return r.update(ctx, tenant, id, commands) // a backfill came between, which is no reason to refuse
+	}
+	return state, err
+}
+
+func (r *Repository) update(ctx context.Context, tenant string, id ID, commands func(*Ticket) error) (State, error) {
 	var t Ticket
 	err := r.transact(ctx, func(tx *sql.Tx) (err error) {
 		if t.state, err = scan(tx.QueryRowContext(ctx, selectTicket, tenant, id)); err != nil {
 			return err
+		}
+		if t.state.Version == 0 {
+			t.events.Raise(baselineOf(t.state)) // the backfill has yet to reach it
 		}
 		if err := commands(&t); err != nil || t.events.Len() == 0 {
 			return err
@@ -111,7 +122,7 @@ func (r *Repository) Get(ctx context.Context, tenant string, id ID) (State, erro
 
 // List returns up to limit of a tenant's tickets whose ids follow after, by id.
 func (r *Repository) List(ctx context.Context, tenant string, after ID, limit int) ([]State, error) {
-	return scanAll(r.store.DB().QueryContext(ctx, selectTickets+`WHERE tenant = $1 AND id > $2 ORDER BY id LIMIT $3`, tenant, after, limit))
+	return list(ctx, r.store.DB(), `tenant = $1 AND id > $2 ORDER BY id LIMIT $3`, tenant, after, limit)
 }
 
 const (
@@ -132,7 +143,12 @@ func scan(row interface{ Scan(...any) error }) (s State, err error) {
 	return s, err
 }
 
-func scanAll(rows *sql.Rows, err error) ([]State, error) {
+type querier interface {
+	QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error)
+}
+
+func list(ctx context.Context, db querier, where string, args ...any) ([]State, error) {
+	rows, err := db.QueryContext(ctx, selectTickets+`WHERE `+where, args...)
 	if err != nil {
 		return nil, err
 	}

@@ -21,6 +21,6 @@ Every flag is also a variable and a key of the --config file:
 	}
 	db := &cli.Database{}
 	db.AddFlags(root.PersistentFlags())
-	root.AddCommand(demoCommand(db), ticketsCommand(db), reportingCommand(db))
+	root.AddCommand(demoCommand(db), ticketsCommand(db), reportingCommand(db), backfillCommand(db))
 	return root
 }

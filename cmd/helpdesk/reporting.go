@@ -11,6 +11,7 @@ import (
 
 	"github.com/postrider/postrider/internal/cli"
 	"github.com/postrider/postrider/outbox"
+	"github.com/postrider/postrider/outbox/archive"
 	"github.com/postrider/postrider/outbox/connect"
 	"github.com/postrider/postrider/relay"
 	"github.com/postrider/postrider/reporting"
@@ -18,8 +19,9 @@ import (
 )
 
 type reportingService struct {
-	web             server
-	from, outboxURL string
+	web                      server
+	from, outboxURL          string
+	archiveURL, archiveToken string
 }
 
 func reportingCommand(db *cli.Database) *cobra.Command {
@@ -37,6 +39,8 @@ func reportingCommand(db *cli.Database) *cobra.Command {
 	s.web.addFlags(flags, "127.0.0.1:8081")
 	flags.StringVar(&s.from, "from", "", "`URL` of the broker that a relay sends the events to")
 	flags.StringVar(&s.outboxURL, "outbox", "", "`URL` of the tickets database, for repairing gaps and, with no --from, for the events")
+	flags.StringVar(&s.archiveURL, "archive", "", "`URL` of the tickets service's /archive, for repairing gaps")
+	flags.StringVar(&s.archiveToken, "archive-token", "", "bearer `token` for --archive")
 	return cmd
 }
 
@@ -61,6 +65,11 @@ func (s *reportingService) run(ctx context.Context, db *cli.Database) error {
 		config.Archive = origin
 		source = relay.Source(origin, relay.Config{}, relay.Route{Name: config.Name, Streams: config.Streams})
 	}
+	if s.archiveURL != "" {
+		if config.Archive, err = archive.NewClient(s.archiveURL, archive.ClientConfig{Token: s.archiveToken}); err != nil {
+			return cli.Usagef("--archive or --archive-token: %w", err)
+		}
+	}
 	if s.from != "" {
 		if source, err = transport.OpenSource(s.from, config.Name, []string{reporting.StreamType}, nil); err != nil {
 			return cli.Usagef("from: %w", err)
@@ -68,6 +77,9 @@ func (s *reportingService) run(ctx context.Context, db *cli.Database) error {
 	}
 	if source == nil {
 		return cli.Usagef("no source of events: give a broker as --from, or the tickets database as --outbox")
+	}
+	if config.Archive == nil {
+		slog.Warn("with neither --archive nor --outbox, an event that the broker loses cannot be fetched again")
 	}
 
 	reports, err := reporting.New(store, config)
@@ -80,6 +92,6 @@ func (s *reportingService) run(ctx context.Context, db *cli.Database) error {
 	routes := s.web.routes(store, func(tenant string) http.Handler { return reporting.NewHandler(reports, tenant, slog.Default()) })
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return reports.Run(ctx, source) })
-	group.Go(func() error { return s.web.serve(ctx, routes) })
+	group.Go(func() error { return s.web.serve(ctx, config.Name, routes) })
 	return group.Wait()
 }

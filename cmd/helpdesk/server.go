@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"errors"
@@ -13,9 +14,13 @@ import (
 	"time"
 
 	"github.com/spf13/pflag"
+	"go.opentelemetry.io/otel"
+	"go.opentelemetry.io/otel/propagation"
+	"go.opentelemetry.io/otel/trace"
 
 	"github.com/postrider/postrider/internal/cli"
 	"github.com/postrider/postrider/internal/sqldb"
+	"github.com/postrider/postrider/internal/telemetry/export"
 	"github.com/postrider/postrider/outbox"
 )
 
@@ -27,12 +32,10 @@ type server struct {
 	tenants map[[sha256.Size]byte]string
 }
 
-func (s *server) addFlags(flags *pflag.FlagSet, listen string) {
-	flags.StringVar(&s.listen, "listen", listen, "`address` of the HTTP API")
+func (s *server) addFlags(flags *pflag.FlagSet, address string) {
+	flags.StringVar(&s.listen, "listen", address, "`address` of the HTTP API")
 	flags.StringSliceVar(&s.tokens, "tokens", nil, "bearer tokens, as `TENANT=TOKEN,…` (required)")
 }
-
-const tokenRule = "a token has 16 or more of A-Z, a-z, 0-9 and -._~+/="
 
 var (
 	validToken  = regexp.MustCompile(`^[A-Za-z0-9._~+/=-]{16,}$`)
@@ -49,7 +52,7 @@ func (s *server) readTokens() error {
 		tenant, token, _ := strings.Cut(entry, "=")
 		tenant, token = strings.TrimSpace(tenant), strings.TrimSpace(token)
 		if !validTenant.MatchString(tenant) || !validToken.MatchString(token) {
-			return cli.Usagef("tokens: entry %d must be a tenant, \"=\" and a token; a tenant has up to 60 letters, digits and -._, and %s", i+1, tokenRule)
+			return cli.Usagef(`tokens: entry %d must be a tenant (up to 60 letters, digits and -._), "=" and a token (16 or more letters, digits and -._~+/=)`, i+1)
 		}
 		hash := sha256.Sum256([]byte(token))
 		if s.tenants[hash] != "" {
@@ -64,7 +67,7 @@ func (s *server) readTokens() error {
 func (s *server) routes(store *outbox.Store, api func(tenant string) http.Handler) *http.ServeMux {
 	apis := map[[sha256.Size]byte]http.Handler{}
 	for hash, tenant := range s.tenants {
-		apis[hash] = api(tenant)
+		apis[hash] = traced(api(tenant))
 	}
 	mux := http.NewServeMux()
 	mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
@@ -97,13 +100,45 @@ func ping(ctx context.Context, store *outbox.Store) error {
 	return sqldb.Of(store).View(ctx, func(*sqldb.Tx) error { return nil })
 }
 
-func (s *server) serve(ctx context.Context, handler http.Handler) error {
-	listener, err := net.Listen("tcp", s.listen)
+// serve adds metrics and traces to the routes, and serves them until ctx ends.
+func (s *server) serve(ctx context.Context, service string, routes *http.ServeMux) error {
+	metrics, err := export.Metrics()
+	if err != nil {
+		return err
+	}
+	routes.Handle("GET /metrics", metrics)
+	flush, err := export.Traces(ctx, service)
+	if err != nil {
+		return err
+	}
+	defer flush()
+	listener, err := listen(s.listen)
 	if err != nil {
 		return err
 	}
 	slog.Info("listening", "address", listener.Addr().String())
-	return serveOn(ctx, listener, handler)
+	return serveOn(ctx, listener, routes)
+}
+
+func listen(address string) (net.Listener, error) {
+	if address == "" { // net.Listen would take every interface
+		return nil, cli.Usagef("listen: the address is empty")
+	}
+	listener, err := net.Listen("tcp", address)
+	return listener, cli.WithStatus(cli.ExitUsage, err)
+}
+
+// traced continues the caller's trace. Append stores the span with each event,
+// and so the trace goes on into the consumer.
+func traced(api http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		ctx := propagation.TraceContext{}.Extract(r.Context(), propagation.HeaderCarrier(r.Header))
+		ctx, span := otel.Tracer("helpdesk").Start(ctx, "HTTP", trace.WithSpanKind(trace.SpanKindServer))
+		defer span.End()
+		r = r.WithContext(ctx)
+		api.ServeHTTP(w, r)
+		span.SetName(cmp.Or(r.Pattern, "HTTP"))
+	})
 }
 
 // serveOn serves until ctx ends, and then gives the requests in flight a few seconds.
