@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
@@ -142,11 +143,23 @@ func (d *demo) run(ctx context.Context) error {
 
 func (d *demo) drain(ctx context.Context, sink outbox.Sink) error {
 	streams := outbox.Selection{Tenants: demoTenants, StreamTypes: []string{tickets.StreamType}}
-	r, err := relay.New(d.ticketsStore, relay.Config{}, relay.Route{Name: "demo", Streams: streams, Sink: sink})
+	config := relay.Config{Logger: slog.New(warningsOnly{slog.Default().Handler()})}
+	r, err := relay.New(d.ticketsStore, config, relay.Route{Name: "demo", Streams: streams, Sink: sink})
 	if err != nil {
 		return err
 	}
 	return r.Drain(ctx)
+}
+
+// warningsOnly keeps the relay's routine news out of the demo's output.
+type warningsOnly struct{ slog.Handler }
+
+func (h warningsOnly) Enabled(ctx context.Context, level slog.Level) bool {
+	return level >= slog.LevelWarn && h.Handler.Enabled(ctx, level)
+}
+
+func (h warningsOnly) WithAttrs(attrs []slog.Attr) slog.Handler {
+	return warningsOnly{h.Handler.WithAttrs(attrs)}
 }
 
 // disorder is a bad broker: it repeats a quarter of each batch, shuffles it all,
