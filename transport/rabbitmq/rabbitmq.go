@@ -2,7 +2,7 @@
 //
 //	amqps://user:password@host:5671,host:5671/vhost
 //
-// A topic is a durable fanout exchange, and a group is a durable queue bound to
+// A topic is a durable fanout exchange, and a group is a quorum queue bound to
 // its topics; both are created if missing. The sink publishes persistent messages
 // and waits for confirms. A message that no queue takes is not counted as sent,
 // so the first group misses nothing; a later one starts when its queue is bound.
@@ -46,7 +46,7 @@ func parseURL(url string) (*cluster, error) {
 	}
 	c := &cluster{
 		hosts: u.Hosts, tls: u.TLS(u.Scheme == "amqps"), vhost: cmp.Or(u.Path, "/"), create: u.Bool("create", true),
-		exchange: u.Text("exchange"), queue: u.Text("queue"), queueType: u.Choice("queue_type", "", "classic", "quorum"),
+		exchange: u.Text("exchange"), queue: u.Text("queue"), queueType: u.Choice("queue_type", amqp.QueueTypeQuorum, amqp.QueueTypeClassic),
 	}
 	password, _ := u.User.Password()
 	switch {

@@ -3,6 +3,7 @@ package rabbitmq_test
 import (
 	"context"
 	"errors"
+	"math"
 	"strings"
 	"testing"
 
@@ -98,13 +99,18 @@ func TestMakesAgainWhatWasDeleted(t *testing.T) {
 	inbox.Wait(t, 2)
 }
 
-func TestQuorumQueue(t *testing.T) {
-	f, channel := manage(t, "?queue_type=quorum")
-	inbox, batch := f.Receive(), f.Messages("s", 20)
-	transporttest.Send(t, f.Sink(), batch...)
-	assert.ElementsMatch(t, batch, inbox.Wait(t, len(batch)))
-	_, err := channel.QueueDeclare("main_"+f.Topic, true, false, false, false, amqp.Table{amqp.QueueTypeArg: "quorum"})
-	assert.NoError(t, err, "the broker refuses this for a queue of another type")
+func TestQueueTypes(t *testing.T) {
+	for parameters, arguments := range map[string]amqp.Table{
+		"":                    {amqp.QueueTypeArg: "quorum", "x-delivery-limit": int32(math.MaxInt32)},
+		"?queue_type=classic": {amqp.QueueTypeArg: "classic"},
+	} {
+		f, channel := manage(t, parameters)
+		inbox, batch := f.Receive(), f.Messages("s", 20)
+		transporttest.Send(t, f.Sink(), batch...)
+		assert.ElementsMatch(t, batch, inbox.Wait(t, len(batch)))
+		_, err := channel.QueueDeclare("main_"+f.Topic, true, false, false, false, arguments)
+		assert.NoError(t, err, "the broker refuses this for a queue with other settings")
+	}
 }
 
 func TestReadsABacklogLargerThanItsBuffer(t *testing.T) {

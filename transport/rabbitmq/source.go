@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -145,9 +146,10 @@ func (c *client) receive(ctx context.Context, deliveries <-chan amqp.Delivery, a
 
 // ensureQueue returns a channel on which the queue exists and is bound to topics.
 func (c *client) ensureQueue(topics []string) (*amqp.Channel, error) {
-	queue, arguments := c.cluster.queue, amqp.Table{}
-	if c.cluster.queueType != "" {
-		arguments[amqp.QueueTypeArg] = c.cluster.queueType
+	queue, arguments := c.cluster.queue, amqp.Table{amqp.QueueTypeArg: c.cluster.queueType}
+	if c.cluster.queueType == amqp.QueueTypeQuorum {
+		// RabbitMQ 4 would drop a message after 20 deliveries, such as in a crash loop.
+		arguments["x-delivery-limit"] = int32(math.MaxInt32)
 	}
 	channel, err := c.ensure(func(ch *amqp.Channel) error {
 		_, err := ch.QueueDeclarePassive(queue, true, false, false, false, nil)
