@@ -19,6 +19,7 @@ type Route struct {
 	// Streams selects what is sent. The default is everything.
 	Streams outbox.Selection
 	// Topic, if set, chooses each message's topic in place of the stored one.
+	// An empty result keeps the stored one.
 	Topic func(outbox.Message) string
 	// StartAtEnd makes a new route pass over what is already committed.
 	StartAtEnd bool

@@ -14,8 +14,8 @@ import (
 // ErrNoRoute reports a route that has never run on this store, or was removed.
 var ErrNoRoute = errors.New("there is no such route")
 
-// Pause stops a route in every process. Its leader notices within a third of
-// its lease, and finishes the batch in flight.
+// Pause stops a route in every process. Its leader notices within a second,
+// and finishes the batch in flight.
 func Pause(ctx context.Context, store *outbox.Store, name string) error {
 	return change(ctx, store, name, `paused = true`)
 }

@@ -2,7 +2,6 @@ package relay
 
 import (
 	"errors"
-	"slices"
 	"time"
 
 	"github.com/postrider/postrider/internal/held"
@@ -13,96 +12,84 @@ import (
 // holdAfter is how often a message must fail before its stream may be held.
 const holdAfter = 3
 
-// A trouble is the failing first message of a lane.
-type trouble struct {
-	id       string
-	err      error
-	failures int
-	// acceptedThen is the term's count of accepted messages when it first failed.
-	acceptedThen int64
-	hold         bool
-}
-
-// deliver sends a batch until each message is accepted or must be held, and
-// returns the holds. It reports false if the term ended first.
+// deliver sends a batch until each message is accepted or held. It reports false
+// if the term ended first.
 //
-// While nothing gets through, the sink is taken to be down and the batch is
-// retried in place. A stream is held only on evidence that the sink works for
-// others, and a scout looks further down the log for that evidence.
-func (t *term) deliver(batch []outbox.Message, after outbox.Cursor) (holds []held.Hold, ok bool) {
-	troubles := map[string]*trouble{}
+// While the batch moves, or nothing at all gets through, it is retried in place.
+// A stream is held only on evidence that the sink works for others, and a scout
+// looks further down the log for that evidence.
+func (t *term) deliver(batch []outbox.Message, after outbox.Cursor) bool {
 	scout := scout{term: t, from: after}
 	defer scout.reset()
-	for pending, round := batch, 1; len(pending) > 0; round++ {
+	// tries is how often in a row the first message of every pending lane has failed.
+	for pending, tries, vouched := batch, 0, false; ; {
 		acceptedBefore := t.accepted
 		results := t.send(pending)
 		if results == nil {
-			break
+			return true
 		}
-		if t.working.Err() != nil {
-			return nil, false
+		if tries++; t.accepted > acceptedBefore {
+			tries = 1
 		}
-		noteTroubles(troubles, pending, results, t.accepted)
-		othersWent := slices.ContainsFunc(batch, func(m outbox.Message) bool { return troubles[held.Lane(&m)] == nil })
-
-		var left []outbox.Message
-		var cause error
-		var wait time.Duration
-		for i, err := range results {
-			m := &pending[i]
-			if err == nil {
-				continue
-			}
-			lane := troubles[held.Lane(m)]
-			if lane.id == m.ID {
-				singledOut := acceptedBefore > lane.acceptedThen || othersWent && !retry.IsOutage(err)
-				lane.hold = outbox.IsPermanent(err) || lane.failures >= holdAfter && singledOut && !errors.Is(err, errOutOfTime)
-			}
-			switch {
-			case lane.hold && lane.id == m.ID:
-				holds = append(holds, t.holdFailed(m, err, lane.failures-1))
-				t.log.Warn("holding a stream", "stream", held.Lane(m), "version", m.Version, "id", m.ID, "type", m.Type, "error", err)
-			case lane.hold:
-				holds = append(holds, held.Hold{Message: m, Reason: held.Behind, Delay: held.Never})
-			default:
-				left = append(left, *m)
-				if !errors.Is(lane.err, errOutOfTime) {
-					cause, wait = lane.err, max(wait, t.backoff.Delay(lane.failures, lane.err))
-				}
-			}
+		// With no later stream to ask, the rest of the batch has to answer.
+		othersWent := tries >= holdAfter && !scout.foundAny && len(lanesOf(pending)) < len(lanesOf(batch))
+		failed := t.triage(pending, results, tries, func(err error) bool {
+			return tries >= holdAfter && vouched || othersWent && !retry.IsOutage(err)
+		})
+		if t.working.Err() != nil || !t.hold(failed.holds) {
+			return false
 		}
-		if pending = left; cause != nil {
-			t.health.report(partSink, cause)
-			if t.unsaved && !t.save(nil) || !retry.Sleep(t.running, wait) {
-				return nil, false
-			}
-			if round >= holdAfter-1 {
-				t.retryHeld(t.checkedAt)
-				scout.probe(troubles)
-			}
+		if pending, vouched = failed.again, false; failed.cause == nil {
+			continue
+		}
+		t.health.report(partSink, failed.cause)
+		if !t.save() || !retry.Sleep(t.running, failed.wait) {
+			return false
+		}
+		if tries >= holdAfter-1 {
+			vouched = t.retryHeld() || scout.probe(lanesOf(pending))
 		}
 	}
-	if len(batch) > 0 {
-		t.health.report(partSink, nil)
-	}
-	return holds, true
 }
 
-// noteTroubles updates each lane's trouble from the results of one send.
-func noteTroubles(troubles map[string]*trouble, sent []outbox.Message, results []error, accepted int64) {
+// failures is what one send left over.
+type failures struct {
+	holds []held.Hold
+	again []outbox.Message
+	// cause is why again must wait. It is nil if the sink merely ran out of time.
+	cause error
+	wait  time.Duration
+}
+
+// triage decides for each lane, by its first failure, whether it is held or sent again.
+func (t *term) triage(sent []outbox.Message, results []error, tries int, singledOut func(error) bool) (f failures) {
+	holding := map[string]bool{}
 	for i, err := range results {
-		m := &sent[i]
-		lane := held.Lane(m)
-		switch {
+		switch m := &sent[i]; {
 		case err == nil:
-			delete(troubles, lane)
-		case errors.Is(err, errNotReached):
-		default:
-			if troubles[lane] == nil || errors.Is(err, errOutOfTime) {
-				troubles[lane] = &trouble{id: m.ID, acceptedThen: accepted}
+		case holding[held.Lane(m)]:
+			f.holds = append(f.holds, held.Hold{Message: m, Reason: held.Behind, Delay: held.Never})
+		case errors.Is(err, errNotReached), errors.Is(err, errOutOfTime):
+			f.again = append(f.again, *m)
+		case outbox.IsPermanent(err) || singledOut(err):
+			charged := tries - 1
+			if outbox.IsPermanent(err) || retry.IsOutage(err) {
+				charged = 0
 			}
-			troubles[lane].err = err
-			troubles[lane].failures++
+			holding[held.Lane(m)], f.holds = true, append(f.holds, t.holdFailed(m, err, charged))
+			t.log.Warn("holding a stream", "stream", held.Lane(m), "version", m.Version, "id", m.ID, "type", m.Type, "error", err)
+		default:
+			f.again = append(f.again, *m)
+			f.cause, f.wait = err, max(f.wait, t.backoff.Delay(tries, err))
 		}
 	}
+	return f
+}
+
+func lanesOf(messages []outbox.Message) map[string]bool {
+	lanes := map[string]bool{}
+	for i := range messages {
+		lanes[held.Lane(&messages[i])] = true
+	}
+	return lanes
 }

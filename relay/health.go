@@ -42,6 +42,13 @@ func (h *health) report(part int, err error) {
 	h.parts[part] = err
 }
 
+// reset leaves one error: why the route is not running.
+func (h *health) reset(err error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.parts = [partCount]error{partRoute: err}
+}
+
 // forgetTerm drops the errors that only a leader can have.
 func (h *health) forgetTerm() {
 	h.mu.Lock()

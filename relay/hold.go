@@ -1,6 +1,7 @@
 package relay
 
 import (
+	"cmp"
 	"errors"
 	"maps"
 	"slices"
@@ -12,82 +13,87 @@ import (
 	"github.com/postrider/postrider/outbox"
 )
 
-// heldPoll is how often a route that holds something looks for what is due.
-const heldPoll = 500 * time.Millisecond
+const (
+	// heldPoll is how often a route that holds something looks for what is due.
+	heldPoll = 500 * time.Millisecond
+	// restFactor times the length of a failed try must pass before the next, so
+	// that a message on which the sink hangs leaves most of the time to others.
+	restFactor = 4
+)
 
 // holdFailed returns the hold for a lane's first message after one more failure.
 // Only a rejection waits for an operator, and an outage is not counted.
 func (t *term) holdFailed(m *outbox.Message, err error, attempts int) held.Hold {
-	hold := held.Hold{Message: m, Reason: held.Retry, Err: err, Attempts: attempts + 1}
+	hold := held.Hold{Message: m, Reason: held.Retry, Err: err, Attempts: attempts}
 	switch {
-	case outbox.IsPermanent(err):
-		hold.Reason, hold.Delay = held.Rejected, held.Never
 	case errors.Is(err, errOutOfTime):
-		hold.Attempts = attempts
+	case outbox.IsPermanent(err):
+		hold.Reason, hold.Attempts, hold.Delay = held.Rejected, attempts+1, held.Never
 	case retry.IsOutage(err):
-		hold.Attempts, hold.Delay = 0, retry.Backoff{Min: t.backoff.Max, Max: t.backoff.Max}.Delay(1, err)
+		hold.Delay = max(retry.Backoff{Min: t.backoff.Max, Max: t.backoff.Max}.Delay(1, err), restFactor*t.sendTook)
 	default:
-		hold.Delay = t.backoff.Delay(hold.Attempts, err)
+		hold.Attempts, hold.Delay = attempts+1, max(t.backoff.Delay(attempts+1, err), restFactor*t.sendTook)
 	}
 	return hold
 }
 
-// queueBehindHeld holds the messages that follow a held one, and returns the others.
-func (t *term) queueBehindHeld(messages []outbox.Message) (free []outbox.Message, ok bool) {
-	if !t.holding || len(messages) == 0 {
-		return messages, true
+// hold stores messages ahead of the cursor. If their batch is read again after a
+// crash, they are found to be held already.
+func (t *term) hold(holds []held.Hold) bool {
+	if len(holds) == 0 {
+		return true
 	}
-	lanes := make([]string, len(messages))
-	for i := range messages {
-		lanes[i] = held.Lane(&messages[i])
-	}
-	ok = t.write(func(tx *sqldb.Tx) error {
-		heads, err := t.owner.Peek(tx, slices.Compact(slices.Sorted(slices.Values(lanes))), 1)
-		if err != nil {
-			return err
-		}
-		free = make([]outbox.Message, 0, len(messages))
-		var behind []held.Hold
-		for i := range messages {
-			// A version below the head's was accepted before, and is being replayed.
-			if head := heads[lanes[i]]; head != nil && head[0].Message.Version <= messages[i].Version {
-				behind = append(behind, held.Hold{Message: &messages[i], Reason: held.Behind, Delay: held.Never})
-			} else {
-				free = append(free, messages[i])
-			}
-		}
-		return t.owner.Put(tx, behind)
-	})
-	return free, ok
+	t.holding = true
+	return t.write(func(tx *sqldb.Tx) error { return t.owner.Put(tx, holds) })
 }
 
-// retryHeld gives one batch of due messages a try, unless it found none within
-// heldPoll of now. It reports whether any lane moved, so that more may be due.
-func (t *term) retryHeld(lastFoundNone time.Time) bool {
-	if !t.holding || t.running.Err() != nil || time.Since(lastFoundNone) < heldPoll {
+// splitHeld returns the messages that may be sent, and holds for those that
+// follow a held one. It reports false if the term ended first.
+func (t *term) splitHeld(messages []outbox.Message) (free []outbox.Message, behind []held.Hold, ok bool) {
+	if !t.holding || len(messages) == 0 {
+		return messages, nil, true
+	}
+	var heads map[string][]held.Entry
+	if !t.write(func(tx *sqldb.Tx) (err error) {
+		heads, err = t.owner.Peek(tx, slices.Collect(maps.Keys(lanesOf(messages))), 1)
+		return err
+	}) {
+		return nil, nil, false
+	}
+	for i := range messages {
+		// A version below the head's was accepted before, and is being replayed.
+		if head := heads[held.Lane(&messages[i])]; head != nil && head[0].Message.Version <= messages[i].Version {
+			behind = append(behind, held.Hold{Message: &messages[i], Reason: held.Behind, Delay: held.Never})
+		} else {
+			free = append(free, messages[i])
+		}
+	}
+	return free, behind, true
+}
+
+// retryHeld gives one batch of due messages a try, unless it has lately found
+// none. It reports whether the sink accepted any.
+func (t *term) retryHeld() (accepted bool) {
+	if t.heldMoved = false; !t.holding || t.running.Err() != nil || time.Since(t.noneDueAt) < heldPoll {
 		return false
 	}
 	var entries []held.Entry
-	if !t.persist(t.running, partSave, func() error {
-		return t.db.Update(t.running, func(tx *sqldb.Tx) error {
-			lanes, err := t.owner.Due(tx, nil, t.config.BatchSize)
-			if err == nil {
-				entries, err = t.owner.Load(tx, lanes, t.config.BatchSize, t.config.BatchBytes)
-			}
-			return err
-		})
+	if !t.write(func(tx *sqldb.Tx) error {
+		lanes, err := t.owner.Due(tx, nil, t.config.BatchSize)
+		if err == nil {
+			entries, err = t.owner.Load(tx, lanes, t.config.BatchSize, t.config.BatchBytes)
+		}
+		return err
 	}) || len(entries) == 0 {
-		t.checkedAt = time.Now()
+		t.noneDueAt = time.Now()
 		return false
 	}
 
+	acceptedBefore := t.accepted
 	turn := t.tryEntries(entries)
-	if t.working.Err() != nil {
-		return false
-	}
-	holding := true
-	written := t.write(func(tx *sqldb.Tx) (err error) {
-		if err = errors.Join(held.Release(tx, turn.released), t.owner.RecordDiscards(tx, turn.discards), t.owner.Put(tx, turn.holds)); err != nil {
+	var holding bool
+	if t.write(func(tx *sqldb.Tx) (err error) {
+		if err = cmp.Or(held.Release(tx, turn.released), t.owner.RecordDiscards(tx, turn.discards), t.owner.Put(tx, turn.holds)); err != nil {
 			return err
 		}
 		if _, err = t.owner.Wake(tx, slices.Collect(maps.Keys(turn.moved))); err != nil {
@@ -95,9 +101,10 @@ func (t *term) retryHeld(lastFoundNone time.Time) bool {
 		}
 		holding, err = t.owner.Any(tx)
 		return err
-	})
-	t.holding = holding || !written
-	return written && len(turn.moved) > 0
+	}) {
+		t.holding, t.heldMoved = holding, len(turn.moved) > 0
+	}
+	return t.accepted > acceptedBefore
 }
 
 type heldTurn struct {

@@ -5,7 +5,6 @@ import (
 	"database/sql"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"math"
 	"time"
 
@@ -14,6 +13,9 @@ import (
 	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/outbox"
 )
+
+// resignTimeout bounds the last write of a term, and so the end of a shutdown.
+const resignTimeout = 2 * time.Second
 
 // The ordinary ends of a term.
 var (
@@ -34,7 +36,7 @@ type lease struct {
 // operator removes is not made again and sent from the beginning.
 func (r *runner) register(ctx context.Context, drain bool) error {
 	var known bool
-	err := r.db.View(ctx, func(tx *sqldb.Tx) error {
+	err := r.onPrimary(ctx, func(tx *sqldb.Tx) error {
 		return tx.Row(`SELECT EXISTS (SELECT 1 FROM postrider.routes WHERE name = $1),
 			coalesce((SELECT max(position) FROM postrider.messages), 0)`, r.Name).Scan(&known, &r.goal)
 	})
@@ -53,20 +55,24 @@ func (r *runner) register(ctx context.Context, drain bool) error {
 	return err
 }
 
+// onPrimary runs a read that a replica must not answer, as it could be stale. A
+// replica refuses a transaction that may write, and its connection is dropped.
+func (r *runner) onPrimary(ctx context.Context, fn func(*sqldb.Tx) error) error {
+	if r.db.IsPostgres() {
+		return r.db.Update(ctx, fn)
+	}
+	return r.db.View(ctx, fn)
+}
+
 func (r *runner) selectionJSON() string {
 	text, _ := json.Marshal(r.Streams) // strings always encode
 	return string(text)
 }
 
-func encode(cursor outbox.Cursor) []byte {
-	data, _ := cursor.MarshalBinary() // never fails
-	return data
-}
-
 func (r *runner) acquire(ctx context.Context) (l lease, err error) {
 	var free, paused bool
 	var cursor []byte
-	err = r.db.View(ctx, func(tx *sqldb.Tx) error {
+	err = r.onPrimary(ctx, func(tx *sqldb.Tx) error {
 		// Only a drain needs the cursor while it stands by, and it can be large.
 		return tx.Row(`SELECT lease_until <= {now} OR leader = $2, paused, CASE WHEN $3 THEN cursor END
 			FROM postrider.routes WHERE name = $1`, r.Name, r.self, r.goal != forever).Scan(&free, &paused, &cursor)
@@ -124,9 +130,12 @@ func (t *term) fenced(ctx context.Context, fn func(*sqldb.Tx) error) error {
 
 // keepLease renews the lease, and abandons the term if it cannot for a whole lease.
 func (t *term) keepLease() {
-	lapse := time.AfterFunc(t.config.Lease, func() { t.abandon(errLapsed) })
+	lapse := time.AfterFunc(t.config.Lease, func() {
+		t.health.report(partLease, errLapsed)
+		t.abandon(errLapsed)
+	})
 	defer lapse.Stop()
-	for retry.Sleep(t.working, t.config.Lease/3) {
+	for retry.Sleep(t.working, min(t.config.Lease/3, time.Second)) {
 		err := t.fenced(t.working, func(*sqldb.Tx) error { return nil })
 		if err == nil {
 			lapse.Reset(t.config.Lease)
@@ -138,58 +147,24 @@ func (t *term) keepLease() {
 }
 
 // resign saves the cursor and frees the lease, so that a standby takes over at once.
-func (t *term) resign(ctx context.Context, problem error) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), t.config.Lease)
+func (t *term) resign(ctx context.Context, cause error) {
+	if errors.Is(cause, errDeposed) {
+		return
+	}
+	problem := ""
+	if needsOperator(cause) {
+		problem = held.ErrorText(cause)
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), resignTimeout)
 	defer cancel()
 	err := t.fenced(ctx, func(tx *sqldb.Tx) error {
 		if err := t.saveCursor(tx); err != nil && !errors.Is(err, outbox.ErrLogRewound) {
 			return err
 		}
-		_, err := tx.Exec(`UPDATE postrider.routes SET leader = '', lease_until = 0, error = $2 WHERE name = $1`, t.Name, held.ErrorText(problem))
+		_, err := tx.Exec(`UPDATE postrider.routes SET leader = '', lease_until = 0, error = $2 WHERE name = $1`, t.Name, problem)
 		return err
 	})
 	if err != nil && !errors.Is(err, errDeposed) {
 		t.log.Warn("could not free the lease, which will lapse", "error", err)
 	}
-}
-
-func eventAt(tx *sqldb.Tx, position int64) (id string, err error) {
-	err = tx.Row(`SELECT coalesce((SELECT id FROM postrider.messages WHERE position = $1), '')`, position).Scan(&id)
-	return id, err
-}
-
-// checkLog reports commits that were read in an earlier term and are now gone.
-// It fails if the saved cursor rests on a lost one too.
-func (t *term) checkLog() error {
-	var atSaved, atFurthest string
-	err := t.fenced(t.working, func(tx *sqldb.Tx) (err error) {
-		if t.holding, err = t.owner.Any(tx); err != nil {
-			return err
-		}
-		if atSaved, err = eventAt(tx, t.cursor.Position()); err != nil {
-			return err
-		}
-		if atFurthest, err = eventAt(tx, t.furthest.Position()); err != nil {
-			return err
-		}
-		if atFurthest == "" && t.furthest.Position() < t.cursor.Position() {
-			atFurthest = t.furthest.EventID() // pruned since another leader passed it
-		}
-		if atSaved != t.cursor.EventID() || atFurthest != t.furthest.EventID() {
-			_, err = tx.Exec(`UPDATE postrider.routes SET rewound_at = {now} WHERE name = $1`, t.Name)
-		}
-		return err
-	})
-	switch {
-	case err != nil:
-		return err
-	case atSaved != t.cursor.EventID():
-		return fmt.Errorf("%w; the saved cursor rests on event %q at position %d, so rewind the route to a position that the log still has",
-			outbox.ErrLogRewound, t.cursor.EventID(), t.cursor.Position())
-	case atFurthest != t.furthest.EventID():
-		t.log.Error("the log has gone backwards: the database lost commits that may already have been sent; going on from the saved cursor",
-			"lost_event", t.furthest.EventID(), "lost_position", t.furthest.Position(), "saved_position", t.cursor.Position())
-	}
-	t.furthest = t.cursor
-	return nil
 }

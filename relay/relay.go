@@ -17,12 +17,16 @@ var ErrHeld = errors.New("some messages are held")
 // A Relay runs routes. Call Run or Drain on it, one at a time.
 type Relay struct {
 	runners []*runner
+	busy    sync.Mutex
 }
 
 // New checks the settings and routes. It does not touch the database.
 func New(store *outbox.Store, config Config, routes ...Route) (*Relay, error) {
 	if err := config.applyDefaults(); err != nil {
 		return nil, fmt.Errorf("relay: %w", err)
+	}
+	if store == nil {
+		return nil, errors.New("relay: the store is nil")
 	}
 	if len(routes) == 0 {
 		return nil, errors.New("relay: there are no routes")
@@ -45,15 +49,19 @@ func New(store *outbox.Store, config Config, routes ...Route) (*Relay, error) {
 // Run forwards messages until ctx ends, and then returns nil. It outlasts any
 // outage. A route stops only for what needs an operator, such as
 // [outbox.ErrLogRewound]; Run returns those errors once no route is left running.
-func (r *Relay) Run(ctx context.Context) error {
-	return r.each(func(route *runner) error { return route.run(ctx, false) })
-}
+func (r *Relay) Run(ctx context.Context) error { return r.run(ctx, false) }
 
 // Drain forwards what is committed now, and returns. Where another process
 // leads a route, it waits for that one to do so. It retries an outage until ctx
 // ends, and returns [ErrHeld] if any message is left held.
-func (r *Relay) Drain(ctx context.Context) error {
-	return r.each(func(route *runner) error { return route.run(ctx, true) })
+func (r *Relay) Drain(ctx context.Context) error { return r.run(ctx, true) }
+
+func (r *Relay) run(ctx context.Context, drain bool) error {
+	if !r.busy.TryLock() {
+		return errors.New("relay: it is already running or draining")
+	}
+	defer r.busy.Unlock()
+	return r.each(func(route *runner) error { return route.run(ctx, drain) })
 }
 
 // Ready returns nil if every route can reach the database and, where it leads,

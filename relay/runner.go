@@ -49,12 +49,13 @@ func newRunner(store *outbox.Store, config Config, route Route) *runner {
 		owner: held.Route(route.Name), self: fmt.Sprintf("%s/%d/%.6s", host, os.Getpid(), rand.Text()),
 		log:     config.Logger.With("route", route.Name),
 		backoff: retry.Backoff{Min: min(retry.Outage.Min, config.MaxBackoff), Max: config.MaxBackoff}}
-	r.health.log, r.health.parts[partRoute] = r.log, errNotRunning
+	r.health.log = r.log
+	r.health.reset(errNotRunning)
 	return r
 }
 
 func (r *runner) run(ctx context.Context, drain bool) (err error) {
-	defer func() { r.health.report(partRoute, cmp.Or(err, errNotRunning)) }()
+	defer func() { r.health.reset(cmp.Or(err, errNotRunning)) }()
 	r.registered = false
 	for failures := 0; ctx.Err() == nil; {
 		err := r.turn(ctx, drain)
@@ -64,7 +65,7 @@ func (r *runner) run(ctx context.Context, drain bool) (err error) {
 		case needsOperator(err), drain && (errors.Is(err, errPaused) || errors.Is(err, sqldb.ErrNotMigrated)):
 			r.log.Error("stopped", "error", err)
 			return err
-		case ctx.Err() != nil:
+		case ctx.Err() != nil, errors.Is(err, errDeposed):
 		case err == nil || errors.Is(err, errPaused):
 			failures = 0
 			retry.Sleep(ctx, standbyPoll)
@@ -81,7 +82,7 @@ func (r *runner) run(ctx context.Context, drain bool) (err error) {
 }
 
 func needsOperator(err error) bool {
-	return errors.Is(err, outbox.ErrLogRewound) || errors.Is(err, ErrNoRoute) || outbox.IsPermanent(err)
+	return errors.Is(err, ErrNoRoute) || outbox.IsPermanent(err)
 }
 
 // turn asks for the lease once, and leads for as long as it is kept.
@@ -126,7 +127,7 @@ func (r *runner) checkDrainedByLeader(ctx context.Context, saved outbox.Cursor) 
 }
 
 func (r *runner) checkNothingHeld(ctx context.Context) error {
-	return r.db.View(ctx, func(tx *sqldb.Tx) error {
+	return r.onPrimary(ctx, func(tx *sqldb.Tx) error {
 		holds, err := r.owner.Any(tx)
 		if holds {
 			return ErrHeld

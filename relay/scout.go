@@ -1,18 +1,18 @@
 package relay
 
 import (
+	"maps"
 	"math/rand/v2"
-	"slices"
+	"time"
 
 	"github.com/postrider/postrider/internal/held"
-	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/outbox"
 )
 
 const (
 	maxProbes       = 8
 	maxScoutedLanes = 200_000
-	maxScoutedReads = 50 // for one probe
+	maxScoutingTime = time.Second // for one probe
 )
 
 // A scout tells an outage from a stuck stream when a whole batch fails. It reads
@@ -20,9 +20,10 @@ const (
 // before them, so the order of every stream is kept.
 type scout struct {
 	*term
-	from   outbox.Cursor
-	reader *outbox.Reader
-	passed map[string]bool // lanes with a message that it has read and not sent
+	from     outbox.Cursor
+	reader   *outbox.Reader
+	passed   map[string]bool // lanes with a message that it has read, and perhaps not sent
+	foundAny bool
 }
 
 func (s *scout) reset() {
@@ -32,48 +33,44 @@ func (s *scout) reset() {
 	s.reader, s.passed = nil, nil
 }
 
-func (s *scout) probe(troubles map[string]*trouble) {
-	probes := pickProbes(s.candidates(troubles))
+// probe reports whether the sink accepted a message of a lane that is not stuck.
+func (s *scout) probe(stuck map[string]bool) (accepted bool) {
+	// A candidate that follows a held message is left for its own batch to hold.
+	candidates, _, _ := s.splitHeld(s.candidates(stuck))
+	probes := pickProbes(candidates)
+	s.foundAny = s.foundAny || len(probes) > 0
 	results := s.send(probes)
 	for i := range probes {
 		if results == nil || results[i] == nil {
-			s.probed[probes[i].ID] = true
+			s.probed[probes[i].ID], accepted = true, true
 		}
 	}
+	return accepted
 }
 
 // candidates reads on until it meets streams that it has not met before. At the
 // log's end it starts over, so that in time every stream gets its chance.
-func (s *scout) candidates(troubles map[string]*trouble) (found []outbox.Message) {
+func (s *scout) candidates(stuck map[string]bool) (found []outbox.Message) {
 	if s.reader == nil {
 		s.reader, s.passed = s.newReader(s.from, s.config.BatchSize), map[string]bool{}
 	}
-	var lanes []string
-	for reads := 0; s.reader != nil && len(found) == 0 && reads < maxScoutedReads; reads++ {
+	maps.Copy(s.passed, stuck)
+	for began := time.Now(); len(found) == 0 && time.Since(began) < maxScoutingTime; {
 		batch, err := s.reader.Next(s.running)
-		for _, m := range batch.Messages {
-			if lane := held.Lane(&m); s.selects(&m) && !s.probed[m.ID] && !s.passed[lane] && troubles[lane] == nil {
-				s.passed[lane] = true
-				found, lanes = append(found, m), append(lanes, lane)
-			} else if troubles[lane] != nil {
-				s.passed[lane] = true
+		s.abandonIfLogChanged(err)
+		for i := range batch.Messages {
+			if m := &batch.Messages[i]; s.selects(m) && !s.probed[m.ID] && !s.passed[held.Lane(m)] {
+				s.passed[held.Lane(m)], found = true, append(found, *m)
 			}
 		}
-		if err != nil || !batch.Full || len(s.passed) > maxScoutedLanes {
-			s.reset()
+		if !batch.Full || len(s.passed) > maxScoutedLanes {
+			if len(s.passed) > len(stuck) {
+				s.reset()
+			}
+			break
 		}
 	}
-	if len(found) == 0 || !s.holding {
-		return found
-	}
-	var heads map[string][]held.Entry
-	if s.db.View(s.running, func(tx *sqldb.Tx) (err error) {
-		heads, err = s.owner.Peek(tx, lanes, 1)
-		return err
-	}) != nil {
-		return nil
-	}
-	return slices.DeleteFunc(found, func(m outbox.Message) bool { return heads[held.Lane(&m)] != nil })
+	return found
 }
 
 // pickProbes takes a random few, and prefers distinct topics, since a

@@ -1,10 +1,12 @@
 package relay
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/postrider/postrider/internal/held"
 	"github.com/postrider/postrider/internal/telemetry"
@@ -21,6 +23,7 @@ var (
 // send offers messages to the sink once, keeping each stream in order. It returns
 // nil if all were accepted, and otherwise a result for each.
 func (t *term) send(messages []outbox.Message) []error {
+	defer func(began time.Time) { t.sendTook = time.Since(began) }(time.Now())
 	var results []error
 	failed := map[string]bool{}
 	for _, wave := range t.waves(messages) {
@@ -37,7 +40,7 @@ func (t *term) send(messages []outbox.Message) []error {
 			batch = make([]outbox.Message, len(wave))
 			for n, i := range wave {
 				if batch[n] = messages[i]; t.Topic != nil {
-					batch[n].Topic = t.Topic(messages[i])
+					batch[n].Topic = cmp.Or(t.Topic(messages[i]), messages[i].Topic)
 				}
 			}
 		}

@@ -6,183 +6,72 @@ import (
 	"sync"
 	"time"
 
-	"github.com/postrider/postrider/internal/held"
 	"github.com/postrider/postrider/internal/retry"
 	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/outbox"
 )
 
-// saveEvery bounds both the cursor writes and what a crash sends again.
-const saveEvery = 100 * time.Millisecond
-
-// A term is one spell of leading a route. Its lease's cursor is past all that
+// A term is one spell of leading a route. Its lease's cursor is past only what
 // the sink has accepted or the database holds.
 type term struct {
 	*runner
 	lease
 
 	// Once running ends no new work starts. Once working ends, work is abandoned.
+	// The cause of running is why the term ended.
 	running, working context.Context
-	stop, abandon    context.CancelCauseFunc
+	stop             context.CancelCauseFunc
+	stopWork         context.CancelFunc
 
-	unsaved   bool
-	savedAt   time.Time
-	accepted  int64 // messages that the sink has accepted in this term
-	counted   int64 // those of them that routes.sent includes
-	holding   bool  // whether anything may be held
-	checkedAt time.Time
+	accepted int64 // messages that the sink has accepted in this term
+	counted  int64 // those of them that routes.sent includes
+	sendTook time.Duration
 	// probed has the ids of messages that were accepted ahead of their batch.
 	probed map[string]bool
+
+	cursorMoved bool // since savedAt
+	savedAt     time.Time
+
+	holding   bool // whether anything may be held
+	heldMoved bool // whether the last retry released any, so that more may be due
+	noneDueAt time.Time
 }
 
+// lead forwards messages for as long as the lease is kept, and says why it stopped.
 func (r *runner) lead(ctx context.Context, l lease) error {
 	t := &term{runner: r, lease: l, probed: map[string]bool{}}
-	var cancelWork context.CancelCauseFunc
 	t.running, t.stop = context.WithCancelCause(ctx)
-	t.working, cancelWork = context.WithCancelCause(context.WithoutCancel(ctx))
-	t.abandon = func(cause error) {
-		t.stop(cause)
-		cancelWork(cause)
-	}
+	t.working, t.stopWork = context.WithCancel(context.WithoutCancel(ctx))
+
 	var helpers sync.WaitGroup
 	helpers.Go(t.keepLease)
-	helpers.Go(func() {
-		<-t.running.Done()
-		retry.Sleep(t.working, r.config.ShutdownTimeout)
-		cancelWork(nil)
-	})
-
-	var problem error
-	if problem = t.checkLog(); problem == nil {
+	helpers.Go(t.boundShutdown)
+	err := t.checkLog()
+	if err == nil {
 		r.log.Info("leading", "epoch", l.epoch, "position", l.cursor.Position())
 		batches := make(chan outbox.Batch)
-		reader := t.newReader(l.cursor, r.config.BatchSize)
-		helpers.Go(func() { t.readAhead(reader, batches) })
+		helpers.Go(func() { t.readAhead(l.cursor, batches) })
 		t.forward(batches)
 	}
-	t.abandon(problem)
+	t.abandon(err)
 	helpers.Wait()
 
 	cause := context.Cause(t.running)
-	if !needsOperator(cause) || errors.Is(cause, outbox.ErrLogRewound) && problem == nil {
-		t.resign(ctx, problem)
-	} else {
-		t.resign(ctx, cause)
-	}
+	t.resign(ctx, cause)
 	r.log.Info("stepped down", "epoch", l.epoch, "position", t.cursor.Position(), "cause", cause)
-	if problem == nil && (errors.Is(cause, errDeposed) || errors.Is(cause, outbox.ErrLogRewound)) {
-		return nil // the next term starts from the saved cursor, and checks it
-	}
 	return cause
 }
 
-// readAhead reads the next batch while the last is being published. It closes
-// batches once it has passed a drain's goal.
-func (t *term) readAhead(reader *outbox.Reader, batches chan<- outbox.Batch) {
-	defer reader.Close()
-	settled := t.furthest.Settled()
-	for {
-		var batch outbox.Batch
-		if !t.persist(t.running, partRead, func() (err error) {
-			batch, err = reader.Next(t.running)
-			return err
-		}) {
-			return
-		}
-		t.furthest = batch.Cursor
-		done := t.goal != forever && (!batch.Full || batch.Messages[len(batch.Messages)-1].Position >= t.goal)
-		if len(batch.Messages) > 0 || batch.Cursor.Settled() != settled {
-			settled = batch.Cursor.Settled()
-			select {
-			case batches <- batch:
-			case <-t.running.Done():
-				return
-			}
-		}
-		if done {
-			close(batches)
-			return
-		}
-		if reader.Wait(t.running) != nil {
-			return
-		}
-	}
+// abandon ends the term without waiting for the batch in flight.
+func (t *term) abandon(cause error) {
+	t.stop(cause)
+	t.stopWork()
 }
 
-func (t *term) forward(batches <-chan outbox.Batch) {
-	for t.running.Err() == nil {
-		var chores <-chan time.Time
-		if t.unsaved || t.holding {
-			chores = time.After(saveEvery)
-		}
-		select {
-		case <-t.running.Done():
-		case <-chores:
-		case batch, more := <-batches:
-			if !more {
-				for t.retryHeld(time.Time{}) {
-				}
-				if t.save(nil) {
-					t.stop(errDrained)
-				}
-				return
-			}
-			t.forwardBatch(batch)
-		}
-		if t.unsaved && time.Since(t.savedAt) >= saveEvery {
-			t.save(nil)
-		}
-		for t.retryHeld(t.checkedAt) && !t.unsaved {
-		}
-	}
-}
-
-func (t *term) forwardBatch(batch outbox.Batch) {
-	messages := batch.Messages[:0]
-	for i := range batch.Messages {
-		if m := &batch.Messages[i]; len(t.probed) > 0 && t.probed[m.ID] {
-			delete(t.probed, m.ID)
-		} else if t.selects(m) {
-			messages = append(messages, *m)
-		}
-	}
-	messages, ok := t.queueBehindHeld(messages)
-	if !ok {
-		return
-	}
-	holds, ok := t.deliver(messages, batch.Cursor)
-	if !ok {
-		return
-	}
-	before := t.cursor
-	t.cursor, t.unsaved = batch.Cursor, true
-	if len(holds) > 0 && !t.save(holds) {
-		t.cursor = before
-	}
-}
-
-// save writes the cursor, together with the messages held on the way to it.
-func (t *term) save(holds []held.Hold) bool {
-	saved := t.write(func(tx *sqldb.Tx) error {
-		if err := t.owner.Put(tx, holds); err != nil {
-			return err
-		}
-		return t.saveCursor(tx)
-	})
-	if saved {
-		t.unsaved, t.savedAt, t.counted, t.holding = false, time.Now(), t.accepted, t.holding || len(holds) > 0
-	}
-	return saved
-}
-
-func (t *term) saveCursor(tx *sqldb.Tx) error {
-	changed, err := tx.Exec(`UPDATE postrider.routes SET cursor = $2, position = $3, settled = $4, sent = sent + $5, saved_at = {now},
-		rate = `+sqldb.Rate("saved_at", "$5")+` WHERE name = $1 AND $6 = coalesce((SELECT id FROM postrider.messages WHERE position = $3), '')`,
-		t.Name, encode(t.cursor), t.cursor.Position(), t.cursor.Settled(), t.accepted-t.counted, t.cursor.EventID())
-	if err == nil && changed == 0 {
-		return outbox.ErrLogRewound
-	}
-	return err
+func (t *term) boundShutdown() {
+	<-t.running.Done()
+	retry.Sleep(t.working, t.config.ShutdownTimeout)
+	t.stopWork()
 }
 
 // write runs a fenced transaction until it commits, or the term is abandoned.
@@ -194,9 +83,7 @@ func (t *term) write(fn func(*sqldb.Tx) error) bool {
 func (t *term) persist(ctx context.Context, part int, try func() error) bool {
 	for failures := 1; ; failures++ {
 		err := try()
-		if needsOperator(err) {
-			t.abandon(err)
-		}
+		t.abandonIfLogChanged(err)
 		if err != nil && ctx.Err() != nil {
 			return false
 		}
@@ -204,5 +91,13 @@ func (t *term) persist(ctx context.Context, part int, try func() error) bool {
 		if err == nil || !retry.Sleep(ctx, t.backoff.Delay(failures, nil)) {
 			return err == nil
 		}
+	}
+}
+
+// abandonIfLogChanged drops what was read ahead. The next term starts from the
+// saved cursor, and checks that.
+func (t *term) abandonIfLogChanged(err error) {
+	if errors.Is(err, outbox.ErrLogRewound) {
+		t.abandon(err)
 	}
 }
