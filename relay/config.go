@@ -23,6 +23,9 @@ type Route struct {
 	Topic func(outbox.Message) string
 	// StartAtEnd makes a new route pass over what is already committed.
 	StartAtEnd bool
+	// CrossPruned lets the route go on where retention has deleted messages that
+	// it had yet to send. By default it stops there with [outbox.ErrPruned].
+	CrossPruned bool
 }
 
 // Config holds a relay's settings. The zero value is the defaults.

@@ -36,7 +36,9 @@ func Rewind(ctx context.Context, store *outbox.Store, name string, position int6
 		return err
 	}
 	return change(ctx, store, name, `cursor = $2, position = $3, settled = $4, epoch = epoch + 1,
-		leader = '', lease_until = 0, error = '', rewound_at = NULL`, encode(cursor), cursor.Position(), cursor.Settled())
+		leader = '', lease_until = 0, error = '', rewound_at = NULL,
+		skipped_from = CASE WHEN $3 > position THEN position ELSE skipped_from END,
+		skipped_to = CASE WHEN $3 > position THEN $3 ELSE least(skipped_to, $3) END`, encode(cursor), cursor.Position(), cursor.Settled())
 }
 
 func change(ctx context.Context, store *outbox.Store, name, assignments string, args ...any) error {

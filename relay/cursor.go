@@ -1,6 +1,7 @@
 package relay
 
 import (
+	"cmp"
 	"fmt"
 	"time"
 
@@ -31,49 +32,48 @@ func (t *term) save() bool {
 }
 
 func (t *term) saveCursor(tx *sqldb.Tx) error {
-	changed, err := tx.Exec(`UPDATE postrider.routes SET cursor = $2, position = $3, settled = $4, sent = sent + $5, saved_at = {now},
-		rate = `+sqldb.Rate("saved_at", "$5")+` WHERE name = $1 AND $6 = coalesce((SELECT id FROM postrider.messages WHERE position = $3), '')`,
-		t.Name, encode(t.cursor), t.cursor.Position(), t.cursor.Settled(), t.accepted-t.counted, t.cursor.EventID())
-	if err == nil && changed == 0 {
-		return outbox.ErrLogRewound
+	if intact, err := inLog(tx, t.cursor); !intact {
+		return cmp.Or(err, outbox.ErrLogRewound)
 	}
+	_, err := tx.Exec(`UPDATE postrider.routes SET cursor = $2, position = $3, settled = $4, sent = sent + $5, saved_at = {now},
+		rate = `+sqldb.Rate("saved_at", "$5")+` WHERE name = $1`,
+		t.Name, encode(t.cursor), t.cursor.Position(), t.cursor.Settled(), t.accepted-t.counted)
 	return err
 }
 
-func eventAt(tx *sqldb.Tx, position int64) (id string, err error) {
-	err = tx.Row(`SELECT coalesce((SELECT id FROM postrider.messages WHERE position = $1), '')`, position).Scan(&id)
-	return id, err
+// inLog reports whether the event on which a cursor rests is still there, or
+// was taken by retention.
+func inLog(tx *sqldb.Tx, cursor outbox.Cursor) (intact bool, err error) {
+	err = tx.Row(`SELECT coalesce((SELECT id = $2 FROM postrider.messages WHERE position = $1), position >= $1) FROM postrider.pruned`,
+		cursor.Position(), cursor.EventID()).Scan(&intact)
+	return intact, err
 }
 
-// checkLog reports commits that were read in an earlier term and are now gone.
-// It fails if the saved cursor rests on a lost one too.
+// checkLog starts a term. It reports commits that were read in an earlier one and
+// are now gone, and fails if the saved cursor rests on a lost one too.
 func (t *term) checkLog() error {
-	var atSaved, atFurthest string
+	var savedIntact, furthestIntact bool
 	err := t.fenced(t.working, func(tx *sqldb.Tx) (err error) {
 		if t.holding, err = t.owner.Any(tx); err != nil {
 			return err
 		}
-		if atSaved, err = eventAt(tx, t.cursor.Position()); err != nil {
+		if savedIntact, err = inLog(tx, t.cursor); err != nil {
 			return err
 		}
-		if atFurthest, err = eventAt(tx, t.furthest.Position()); err != nil {
+		if furthestIntact, err = inLog(tx, t.furthest); err != nil || savedIntact && furthestIntact {
 			return err
 		}
-		if atFurthest == "" && t.furthest.Position() < t.cursor.Position() {
-			atFurthest = t.furthest.EventID() // pruned since another leader passed it
-		}
-		if atSaved != t.cursor.EventID() || atFurthest != t.furthest.EventID() {
-			_, err = tx.Exec(`UPDATE postrider.routes SET rewound_at = {now} WHERE name = $1`, t.Name)
-		}
+		_, err = tx.Exec(`UPDATE postrider.routes SET rewound_at = {now} WHERE name = $1`, t.Name)
 		return err
 	})
 	switch {
 	case err != nil:
 		return err
-	case atSaved != t.cursor.EventID():
+	case !savedIntact:
+		t.furthest = outbox.Cursor{} // reported once is enough
 		return outbox.Permanent(fmt.Errorf("%w; the saved cursor rests on event %q at position %d, so rewind the route to a position that the log still has",
 			outbox.ErrLogRewound, t.cursor.EventID(), t.cursor.Position()))
-	case atFurthest != t.furthest.EventID():
+	case !furthestIntact:
 		t.log.Error("the log has gone backwards: the database lost commits that may already have been sent; going on from the saved cursor",
 			"lost_event", t.furthest.EventID(), "lost_position", t.furthest.Position(), "saved_position", t.cursor.Position())
 	}

@@ -48,8 +48,8 @@ func (r *runner) register(ctx context.Context, drain bool) error {
 		start, err = r.store.CursorAt(ctx, math.MaxInt64)
 	}
 	if err == nil && !known {
-		_, err = r.db.Exec(ctx, `INSERT INTO postrider.routes (name, selection, cursor, position, settled)
-			VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING`, r.Name, r.selectionJSON(), encode(start), start.Position(), start.Settled())
+		_, err = r.db.Exec(ctx, `INSERT INTO postrider.routes (name, selection, cursor, position, settled, skipped_to)
+			VALUES ($1, $2, $3, $4, $5, $4) ON CONFLICT DO NOTHING`, r.Name, r.selectionJSON(), encode(start), start.Position(), start.Settled())
 	}
 	r.registered = err == nil
 	return err

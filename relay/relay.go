@@ -48,7 +48,8 @@ func New(store *outbox.Store, config Config, routes ...Route) (*Relay, error) {
 
 // Run forwards messages until ctx ends, and then returns nil. It outlasts any
 // outage. A route stops only for what needs an operator, such as
-// [outbox.ErrLogRewound]; Run returns those errors once no route is left running.
+// [outbox.ErrLogRewound] or [outbox.ErrPruned]. Ready says so at once, and Run
+// returns those errors once no route is left running.
 func (r *Relay) Run(ctx context.Context) error { return r.run(ctx, false) }
 
 // Drain forwards what is committed now, and returns. Where another process

@@ -111,7 +111,7 @@ func (r *runner) turn(ctx context.Context, drain bool) error {
 
 func (r *runner) newReader(from outbox.Cursor, batchSize int) *outbox.Reader {
 	return r.store.NewReader(from, outbox.ReaderConfig{BatchSize: batchSize, BatchBytes: r.config.BatchBytes,
-		PollInterval: r.config.PollInterval, Timeout: r.config.DatabaseTimeout})
+		PollInterval: r.config.PollInterval, Timeout: r.config.DatabaseTimeout, CrossPruned: r.CrossPruned})
 }
 
 func (r *runner) selects(m *outbox.Message) bool { return !m.Imported && r.Streams.Contains(m.Stream) }

@@ -3,6 +3,7 @@ package relay
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync"
 	"time"
 
@@ -94,10 +95,12 @@ func (t *term) persist(ctx context.Context, part int, try func() error) bool {
 	}
 }
 
-// abandonIfLogChanged drops what was read ahead. The next term starts from the
-// saved cursor, and checks that.
+// abandonIfLogChanged ends the term on an error that no retry of a read can mend.
 func (t *term) abandonIfLogChanged(err error) {
-	if errors.Is(err, outbox.ErrLogRewound) {
-		t.abandon(err)
+	switch {
+	case errors.Is(err, outbox.ErrLogRewound):
+		t.abandon(err) // the next term starts from the saved cursor, and checks that
+	case errors.Is(err, outbox.ErrPruned):
+		t.abandon(outbox.Permanent(fmt.Errorf("%w; to go on without it, let the route cross pruned history or move it past that position", err)))
 	}
 }

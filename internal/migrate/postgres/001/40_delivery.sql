@@ -11,6 +11,8 @@ CREATE TABLE postrider.routes (
     sent        bigint NOT NULL DEFAULT 0,
     rate        double precision NOT NULL DEFAULT 0, -- messages a second, as of saved_at
     saved_at    bigint,
+    skipped_from bigint NOT NULL DEFAULT 0, -- with skipped_to, the last range (from, to] that it was told to pass over
+    skipped_to  bigint NOT NULL DEFAULT 0,
     rewound_at  bigint,                    -- when the log was last found to have lost commits
     error       text NOT NULL DEFAULT ''   -- why it is not moving, if it is not
 );

@@ -11,6 +11,8 @@ CREATE TABLE postrider.routes (
     sent        INTEGER NOT NULL DEFAULT 0,
     rate        REAL NOT NULL DEFAULT 0,
     saved_at    INTEGER,
+    skipped_from INTEGER NOT NULL DEFAULT 0,
+    skipped_to  INTEGER NOT NULL DEFAULT 0,
     rewound_at  INTEGER,
     error       TEXT NOT NULL DEFAULT ''
 );
