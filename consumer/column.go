@@ -4,11 +4,14 @@ import (
 	"database/sql"
 	"database/sql/driver"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"math"
 	"reflect"
 	"slices"
+	"strings"
 	"time"
+	"unicode/utf8"
 
 	"github.com/postrider/postrider/outbox"
 )
@@ -21,6 +24,7 @@ type column struct {
 	goType   reflect.Type
 	storage  storage
 	nullable bool
+	valuer   bool // a pointer to it is a driver.Valuer
 }
 
 // storage is a column's type on PostgreSQL and on SQLite.
@@ -50,21 +54,36 @@ func newColumn(field reflect.StructField) (column, error) {
 	case !slices.Contains([]string{"", "tenant", "stream", "key"}, c.role):
 		return c, fmt.Errorf(`field %s has the tag postrider:%q, which is not "tenant", "stream" or "key"`, field.Name, c.role)
 	}
+	if isValuer(field.Type) && !reflect.PointerTo(field.Type).Implements(reflect.TypeFor[sql.Scanner]()) {
+		return c, fmt.Errorf("field %s has a Value method but no Scan, so it could not be read back", field.Name)
+	}
 	c.storage, c.nullable = storageOf(field.Type)
+	c.valuer = isValuer(field.Type)
 	return c, nil
 }
 
 func storageOf(t reflect.Type) (_ storage, nullable bool) {
-	if t.Kind() == reflect.Pointer {
+	switch {
+	case t.Kind() == reflect.Pointer:
 		s, _ := storageOf(t.Elem())
 		return s, true
-	}
-	if t.Implements(reflect.TypeFor[driver.Valuer]()) {
-		if t.PkgPath() == "database/sql" { // NullString and its like
-			s, _ := storageOf(t.Field(0).Type)
-			return s, true
+	case t == reflect.TypeFor[json.RawMessage]():
+		return asJSON, true
+	case isValuer(t) && t.PkgPath() == "database/sql": // NullString and its like
+		s, _ := storageOf(t.Field(0).Type)
+		return s, true
+	case isValuer(t):
+		// Only its values tell what it stores, and a zero one is all there is to ask.
+		var zero driver.Value
+		_ = recovered(func() (err error) {
+			zero, err = reflect.New(t).Interface().(driver.Valuer).Value()
+			return err
+		})
+		if zero == nil {
+			return asText, true
 		}
-		return asText, true
+		s, _ := storageOf(reflect.TypeOf(zero))
+		return s, true
 	}
 	switch zero := reflect.Zero(t); {
 	case t == reflect.TypeFor[time.Time]():
@@ -83,6 +102,10 @@ func storageOf(t reflect.Type) (_ storage, nullable bool) {
 	return asJSON, false
 }
 
+func isValuer(t reflect.Type) bool {
+	return reflect.PointerTo(t).Implements(reflect.TypeFor[driver.Valuer]())
+}
+
 func (c column) definition(dialect outbox.Dialect) string {
 	definition := c.storage.sqlite
 	if dialect == outbox.Postgres {
@@ -94,26 +117,42 @@ func (c column) definition(dialect outbox.Dialect) string {
 	return definition
 }
 
-// value returns the column's value in row, in a form that a sqldb.Set takes.
+// value returns the column's value in row, in a form that a sqldb.Set takes. It
+// refuses what only one of the databases could store, so that tests on SQLite
+// tell the truth about PostgreSQL.
 func (c column) value(row reflect.Value) (any, error) {
-	field := row.FieldByIndex(c.index).Interface()
-	if c.storage == asJSON {
-		text, err := json.Marshal(field)
-		return string(text), c.wrap(err)
+	field := row.FieldByIndex(c.index)
+	if c.valuer {
+		field = field.Addr()
 	}
-	value, err := driver.DefaultParameterConverter.ConvertValue(field)
+	var value any
+	err := recovered(func() (err error) { // Value and MarshalJSON are users' code
+		if c.storage != asJSON {
+			value, err = driver.DefaultParameterConverter.ConvertValue(field.Interface())
+		} else if !c.nullable || !field.IsNil() {
+			value, err = json.Marshal(field.Interface())
+		}
+		return err
+	})
+	if v, ok := value.([]byte); ok && v == nil {
+		value = nil
+	} else if ok && c.storage != asBytes {
+		value = string(v)
+	}
 	switch v := value.(type) {
 	case time.Time:
-		return v.UTC().Format(timeFormat), nil
+		if v = v.UTC(); v.Year() < 1 || v.Year() > 9999 {
+			err = errors.New("the time is outside the years 1 to 9999")
+		}
+		value = v.Format(timeFormat)
 	case float64:
 		if math.IsNaN(v) || math.IsInf(v, 0) {
-			return nil, c.wrap(fmt.Errorf("%v cannot be stored", v))
+			err = fmt.Errorf("%v cannot be stored", v)
 		}
-	case []byte:
-		if v == nil {
-			return nil, nil
-		} else if c.storage != asBytes {
-			return string(v), nil
+	case string:
+		if !utf8.ValidString(v) || strings.Contains(v, "\x00") ||
+			c.storage == asJSON && strings.Contains(strings.ReplaceAll(v, `\\`, ""), `\u0000`) {
+			err = errors.New("text must be UTF-8 with no NUL")
 		}
 	}
 	return value, c.wrap(err)
@@ -128,11 +167,14 @@ func (c column) wrap(err error) error {
 
 // destination returns where to scan the column for row.
 func (c column) destination(row reflect.Value) any {
-	field := row.FieldByIndex(c.index).Addr().Interface()
-	if c.storage == asJSON {
-		return jsonScanner{field}
+	field := row.FieldByIndex(c.index).Addr()
+	switch _, scans := field.Interface().(sql.Scanner); {
+	case c.storage == asJSON:
+		return jsonScanner{field.Interface()}
+	case c.goType.Kind() == reflect.Bool && !scans: // database/sql cannot put SQLite's 1 in a named type
+		return field.Convert(reflect.TypeFor[*bool]()).Interface()
 	}
-	return field
+	return field.Interface()
 }
 
 type jsonScanner struct{ into any }

@@ -77,7 +77,8 @@ type Start struct {
 // FromBeginning runs effects for all of history.
 func FromBeginning() Start { return Start{set: true} }
 
-// FromNow runs effects for what occurs once the consumer has first run.
+// FromNow runs effects for what has occurred since the first process to run the
+// consumer called [New]. Restarts keep that time.
 func FromNow() Start { return Start{set: true, now: true} }
 
 // From runs effects for what occurred at or after t.

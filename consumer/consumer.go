@@ -27,6 +27,7 @@ type Consumer struct {
 	build build
 	log   *slog.Logger
 
+	createdAt time.Time
 	// startedAt is set once the consumer has its row in the database.
 	startedAt atomic.Pointer[time.Time]
 	layouts   sync.Map // *table → *layout
@@ -43,8 +44,8 @@ type Consumer struct {
 type Stats struct {
 	Applied    int64 // handled, or erased
 	Ignored    int64 // passed over, but counted in the stream's version
-	Duplicates int64 // already in the inbox, or already held
-	Stale      int64 // at or below the stream's version, and no longer in the inbox
+	Duplicates int64 // already in the inbox, or first among its stream's held messages
+	Stale      int64 // erased, or at or below the stream's version and no longer in the inbox
 	Held       int64 // put aside on arrival, for any reason
 	Dead       int64 // made dead letters
 	Discarded  int64 // dropped on an operator's word
@@ -60,7 +61,8 @@ func New(store *outbox.Store, config Config) (*Consumer, error) {
 		return nil, fmt.Errorf("consumer %q: %w", config.Name, err)
 	}
 	c := &Consumer{config: config, routing: routing, store: store, db: sqldb.Of(store), owner: held.Consumer(config.Name),
-		log: config.Logger.With("consumer", config.Name), heldDue: newSignal(), gapsDue: newSignal(), trouble: map[string]error{}}
+		log: config.Logger.With("consumer", config.Name), heldDue: newSignal(), gapsDue: newSignal(), trouble: map[string]error{},
+		createdAt: time.Now()}
 	c.build = newBuild(config.Revision, routing)
 	c.roundSize.Store(maxRound)
 	if routing.transactional {
@@ -109,10 +111,14 @@ func (c *Consumer) register(ctx context.Context) error {
 		var gated bool
 		err := tx.Row(`INSERT INTO postrider.consumers (name, gated, types, started_at) VALUES ($1, $2, $3, $4)
 			ON CONFLICT (name) DO UPDATE SET types = $3 RETURNING gated, started_at`,
-			c.config.Name, !c.config.Ungated, string(types), time.Now().UnixMicro()).Scan(&gated, &startedAt)
-		if err == nil && gated == c.config.Ungated {
+			c.config.Name, !c.config.Ungated, string(types), c.createdAt.UnixMicro()).Scan(&gated, &startedAt)
+		switch {
+		case err != nil:
+			return err
+		case gated == c.config.Ungated:
 			return errGateChanged
-		} else if err != nil {
+		}
+		if err := c.recheckOpenings(tx); err != nil {
 			return err
 		}
 		return c.registerBuild(tx)

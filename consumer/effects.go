@@ -1,6 +1,7 @@
 package consumer
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"time"
@@ -23,17 +24,19 @@ const (
 )
 
 func (c *Consumer) effectsStart() time.Time {
-	if started := c.startedAt.Load(); c.config.Start.now && started != nil {
-		return *started
-	} else if c.config.Start.now {
-		return time.Now()
+	if !c.config.Start.now {
+		return c.config.Start.at
 	}
-	return c.config.Start.at
+	return *cmp.Or(c.startedAt.Load(), &c.createdAt)
 }
 
 // passesOver reports whether m is something that no effect should run for.
 func (c *Consumer) passesOver(m *outbox.Message) bool {
-	return m.Baseline || m.Erased || !m.OccurredAt.IsZero() && m.OccurredAt.Before(c.effectsStart())
+	return m.Baseline || m.Erased || c.beforeStart(m)
+}
+
+func (c *Consumer) beforeStart(m *outbox.Message) bool {
+	return !m.OccurredAt.IsZero() && m.OccurredAt.Before(c.effectsStart())
 }
 
 // runEffects keeps up to MaxEffects going until none is due or running. Each is
@@ -42,7 +45,7 @@ func (c *Consumer) runEffects(ctx context.Context) (err error) {
 	finished := make(chan *item, c.config.MaxEffects)
 	for running := 0; ; {
 		more := false
-		if err == nil && running < c.config.MaxEffects {
+		if running < c.config.MaxEffects {
 			var claimed []*item
 			claimed, more, err = c.claimEffects(ctx, c.config.MaxEffects-running)
 			running += len(claimed)
@@ -83,7 +86,6 @@ func (c *Consumer) claimEffects(ctx context.Context, limit int) (claimed []*item
 		return nil, false, err
 	}
 	for _, it := range items {
-		it.bind(c.routing)
 		it.mayRun = true
 	}
 	err = c.isolate(ctx, items, func(r *round) { claimed = append(claimed, r.claimed...) })

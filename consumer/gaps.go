@@ -17,7 +17,7 @@ func (r *round) writeGaps() error {
 	var moved, complete []string
 	for _, l := range r.sorted {
 		switch {
-		case l.blocked && l.waitsAt != 0 && l.waitsAt <= l.version+1:
+		case l.blocked && l.waitsAt != 0 && l.waitsAt <= max(l.version, l.erasing)+1:
 			complete = append(complete, l.key) // it waits, but not for a missing version
 		case l.moved:
 			moved = append(moved, l.key)

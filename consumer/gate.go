@@ -16,55 +16,51 @@ func (r *round) gate(it *item) {
 		r.counts.Duplicates++
 		return
 	}
-	// entry is the item's own held row, if that is first in its lane.
-	var entry *held.Entry
-	var ahead *held.Entry
-	if len(l.front) > 0 {
-		if head := &l.front[0]; head.Message.ID == it.ID && head.Message.Version == it.Version {
-			entry = head
-		} else if head.Message.Version <= it.Version {
-			ahead = head
-		}
-	}
+	entry, ahead := l.place(it)
 	gated := l.stream && !r.config.Ungated
 	old := gated && it.Version <= l.version
-	discarded := entry != nil && entry.Discard != ""
+	discarded := entry != nil && entry.Discard != "" && !it.ran
 	_, known := r.byType[it.Type]
 
 	switch {
+	// It has been dealt with.
+	case entry != nil && !it.stored:
+		r.counts.Duplicates++ // the held copy stands, with its timer and attempts
+		l.block(it.Version, held.Behind)
 	case r.inInbox[it.ID]:
 		r.counts.Duplicates++
 		r.dropEntry(l, entry)
-	case old && l.appliedIDs[it.Version] == "":
+	case l.hasErased(it), old && l.appliedIDs[it.Version] == "":
 		r.counts.Stale++
 		r.dropEntry(l, entry)
 	case entry != nil && !entry.Ready && !it.ran:
-		l.block(it.Version, entry.Reason)
-		if !it.stored {
-			r.counts.Duplicates++
-		}
+		l.block(it.Version, held.Behind)
+
+	// It is not its turn.
 	case old && discarded:
 		r.discard(l, it, entry)
 	case old:
 		r.hold(l, it, entry, r.holdFailed(errDiverged, 0))
-	case l.blocked || ahead != nil:
-		if ahead != nil {
-			l.block(ahead.Message.Version, held.Behind)
-		}
+	case ahead != nil:
+		l.block(ahead.Message.Version, held.Behind)
+		fallthrough
+	case l.blocked && !it.ran:
 		if !it.stored {
 			r.hold(l, it, nil, held.Hold{Reason: held.Behind, Delay: held.Never})
 		}
-	case gated && it.Version > l.version+1:
+	case gated && it.Version > l.version+1 && !it.Erased:
 		r.wait(l, it, entry, held.Gap)
-	case discarded && !it.ran:
+
+	// It is next.
+	case discarded:
 		r.discard(l, it, entry)
-	case gated && l.version == 0 && !r.canOpen(it.Message):
-		r.wait(l, it, entry, held.NoBaseline)
-	case !known && !it.Erased && it.Defect == "" && (!r.effects || !it.Baseline):
-		r.wait(l, it, entry, held.Unhandled)
 	case r.effects && it.Defect == "" && r.passesOver(it.Message):
 		r.counts.Ignored++
 		r.advance(l, it, entry)
+	case !known && !it.Erased && it.Defect == "":
+		r.wait(l, it, entry, held.Unhandled)
+	case gated && l.version == 0 && !r.canOpen(it.Message):
+		r.wait(l, it, entry, held.NoBaseline)
 	case it.failure != nil:
 		r.hold(l, it, entry, r.holdFailed(it.failure, attemptsOf(entry)))
 	case len(it.calls) == 0 && !it.Erased:
@@ -78,6 +74,22 @@ func (r *round) gate(it *item) {
 		r.applying = append(r.applying, it)
 		r.advance(l, it, entry)
 	}
+}
+
+// place finds the item's own held row, if that is first in its lane, or else a
+// held message that it must wait behind. An effect that has run waits for nothing.
+func (l *lane) place(it *item) (entry, ahead *held.Entry) {
+	for i := range l.front {
+		if e := &l.front[i]; e.Message.ID == it.ID && e.Message.Version == it.Version {
+			return e, nil
+		} else if !it.ran {
+			break
+		}
+	}
+	if len(l.front) > 0 && l.front[0].Message.Version <= it.Version {
+		return nil, &l.front[0]
+	}
+	return nil, nil
 }
 
 // repeats reports whether the round has already met this very message.
@@ -131,8 +143,12 @@ func (r *round) discard(l *lane, it *item, entry *held.Entry) {
 }
 
 func (r *round) dropEntry(l *lane, entry *held.Entry) {
-	if entry != nil {
-		r.released, l.front, l.moved = append(r.released, entry.Seq), l.front[1:], true
+	if entry == nil {
+		return
+	}
+	r.released, l.moved = append(r.released, entry.Seq), true
+	if entry == &l.front[0] {
+		l.front = l.front[1:]
 	}
 }
 

@@ -19,6 +19,7 @@ type item struct {
 	calls   []call
 
 	stored bool // it was read from the held table
+	opens  bool // it is a baseline, and what came before it is gone
 	// failure, if set, is why it is to be held when its turn comes.
 	failure error
 	// mayRun allows a round to claim its effect, and ran says that it has run.
@@ -54,11 +55,13 @@ func defective(m *outbox.Message, invalid error) *outbox.Message {
 }
 
 func (it *item) bind(r *routing) {
-	if it.Defect != "" {
+	switch {
+	case it.failure != nil || it.ran:
+	case it.Defect != "":
 		it.failure = outbox.Permanent(errors.New("the envelope cannot be read: " + it.Defect))
-		return
+	default:
+		it.calls, it.failure = r.bind(it.Message)
 	}
-	it.calls, it.failure = r.bind(it.Message)
 }
 
 // inVersionOrder sorts each stream's items among the places that they came in.

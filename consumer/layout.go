@@ -59,7 +59,13 @@ func newLayout(tx *sqldb.Tx, t *table) (*layout, error) {
 		l.setColumns = append(l.setColumns, "c"+strconv.Itoa(i)+setType)
 	}
 
-	given := func(i int, c column) string { return "s.c" + strconv.Itoa(i) + casts[c.name] }
+	given := func(i int, c column) string {
+		value, cast := "s.c"+strconv.Itoa(i), casts[c.name]
+		if c.storage == asBytes && cast != "" && cast != "::bytea" {
+			value = "convert_from(" + value + ", 'UTF8')" // such as JSON, for a jsonb column
+		}
+		return value + cast
+	}
 	keys := t.columns[:t.keys]
 	l.byKey = tx.Probe(t.quoted(), list(keys, " AND ", func(i int, c column) string { return of("t")(i, c) + " = " + given(i, c) }))
 	l.load = "SELECT " + list(t.columns, ", ", of("t")) + ", s.n FROM " + l.byKey

@@ -6,6 +6,8 @@ import (
 	"slices"
 
 	"github.com/postrider/postrider/internal/held"
+	"github.com/postrider/postrider/internal/sqldb"
+	"github.com/postrider/postrider/outbox"
 )
 
 // openFromBaselines starts each stream that waits for a baseline from the first
@@ -31,7 +33,7 @@ func (r *round) openFromBaselines() error {
 		opened = append(opened, key)
 		return nil
 	}, `SELECT lane, min(version) FROM postrider.held WHERE owner = $1 AND lane = ANY($2) AND type = ANY($3) AND version > 1 GROUP BY lane`,
-		string(r.owner), waiting, slices.Concat(slices.Collect(maps.Values(r.opening))...))
+		string(r.owner), waiting, r.openingTypes())
 	if err != nil || len(opened) == 0 {
 		return err
 	}
@@ -39,6 +41,33 @@ func (r *round) openFromBaselines() error {
 	_, err = r.owner.Wake(r.tx, opened)
 	r.woken = append(r.woken, opened...)
 	return err
+}
+
+func (r *routing) openingTypes() []string {
+	return slices.Concat(slices.Collect(maps.Values(r.opening))...)
+}
+
+// recheckOpenings makes due the streams that another build could not open and this one can.
+func (c *Consumer) recheckOpenings(tx *sqldb.Tx) error {
+	_, err := tx.Exec(`UPDATE postrider.held SET next_try = {now} WHERE seq IN (SELECT seq FROM postrider.held
+		WHERE owner = $1 AND reason = 'no_baseline' AND ($2 OR type = ANY($3)) FOR UPDATE SKIP LOCKED)`,
+		string(c.owner), len(c.opening) == 0, c.openingTypes())
+	return err
+}
+
+// canStartFrom reports whether the consumer loses nothing by starting a stream
+// at the baseline m: all that keeps state must handle it.
+func (c *Consumer) canStartFrom(m *outbox.Message) bool {
+	if c.effects {
+		return c.beforeStart(m)
+	}
+	handlers := c.byType[m.Type]
+	for _, t := range c.tables {
+		if (t.streamType == "" || t.streamType == m.Stream.Type) && !slices.ContainsFunc(handlers, func(h *Handler) bool { return h.table == t }) {
+			return false
+		}
+	}
+	return len(handlers) > 0 && c.canOpen(m) && (!c.transactional || slices.ContainsFunc(handlers, func(h *Handler) bool { return h.inTx != nil }))
 }
 
 // jumpTo moves a lane past versions that it will never apply.

@@ -2,15 +2,9 @@ package consumer
 
 import (
 	"errors"
-	"hash/fnv"
-	"slices"
 
 	"github.com/postrider/postrider/internal/sqldb"
 )
-
-// sharedLocks is how many locks stand for a consumer's shared rows. A lock for
-// each row could exhaust the server's lock table.
-const sharedLocks = 256
 
 // A step folds one message into one row. With no call, it erases the row.
 type step struct {
@@ -115,22 +109,15 @@ func (r *round) project() error {
 // lockShared locks shared rows by key, so missing ones too, all at once and in order.
 // A stream's own rows are covered by the lock on its version.
 func (r *round) lockShared(sheets []*worksheet) error {
-	if !r.tx.IsPostgres() {
-		return nil
-	}
-	base := r.tx.LockKey("rows/"+r.config.Name) &^ (sharedLocks - 1)
 	var locks []int64
 	for _, w := range sheets {
 		if w.streamType != "" {
 			continue
 		}
+		base := r.tx.LockKey("rows/" + w.name)
 		for key := range w.byKey {
-			hash := fnv.New32a()
-			_, _ = hash.Write([]byte(key))
-			locks = append(locks, base+int64(hash.Sum32()%sharedLocks))
+			locks = append(locks, keyLock(base, key))
 		}
 	}
-	slices.Sort(locks)
-	_, err := sqldb.Column[int64](r.tx, `SELECT count(pg_advisory_xact_lock(key)) FROM unnest($1::bigint[]) key`, slices.Compact(locks))
-	return err
+	return lockAll(r.tx, locks)
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"hash/maphash"
+	"regexp"
 	"slices"
 	"sync"
 	"time"
@@ -39,14 +40,7 @@ func (c *Consumer) Publish(ctx context.Context, batch []outbox.Message) (results
 	measured := telemetry.Consume(ctx, c.config.Name, len(batch))
 	defer func() { measured(results) }()
 	items := newItems(batch)
-	woken, err := c.settleAll(ctx, inVersionOrder(items))
-	for len(woken) > 0 && err == nil && !c.effects {
-		// The batch is in. What was held behind it is due anyway, should this fail.
-		var failed error
-		if woken, failed = c.release(ctx, woken); failed != nil {
-			break
-		}
-	}
+	err := c.accept(ctx, items)
 	c.report(ctx, "apply", err)
 	if err == nil {
 		return nil
@@ -58,6 +52,15 @@ func (c *Consumer) Publish(ctx context.Context, batch []outbox.Message) (results
 		}
 	}
 	return results
+}
+
+// accept settles new items, and then what was held behind them.
+func (c *Consumer) accept(ctx context.Context, items []*item) error {
+	woken, err := c.settleAll(ctx, inVersionOrder(items))
+	for failed := err; failed == nil && len(woken) > 0 && !c.effects; {
+		woken, failed = c.release(ctx, woken) // should this fail, they are due anyway
+	}
+	return err
 }
 
 // settleAll applies or holds items, and returns the lanes whose heads became due.
@@ -107,9 +110,6 @@ func (c *Consumer) share(items []*item) [][]*item {
 func (c *Consumer) settleShare(ctx context.Context, items []*item, expired func() error) (woken []string, err error) {
 	for len(items) > 0 && err == nil {
 		size := min(len(items), int(c.roundSize.Load()))
-		for _, it := range items[:size] {
-			it.bind(c.routing)
-		}
 		began := time.Now()
 		err = c.isolate(ctx, items[:size], func(r *round) { woken = append(woken, r.woken...) })
 		if c.transactional && err == nil {
@@ -132,6 +132,15 @@ type badData struct{ error }
 
 func (e badData) Unwrap() error { return e.error }
 
+// refusesData reports whether the database has refused some value. A trigger may
+// do so with a state of its own, which is in none of PostgreSQL's classes.
+func refusesData(err error) bool {
+	state := sqldb.State(err)
+	return sqldb.IsBadData(err) || state != "" && !postgresClass.MatchString(state)
+}
+
+var postgresClass = regexp.MustCompile(`^([023].|4[024]|5[3-8]|72|F0|HV|XX)`)
+
 // isolate settles items in one round if it can, and otherwise in halves, so that
 // a bad message leaves no partial effect and the others commit. It needs no
 // savepoints, and so costs nothing while nothing fails.
@@ -143,7 +152,7 @@ func (c *Consumer) isolate(ctx context.Context, items []*item, committed func(*r
 			return nil
 		}
 		_, bad := errors.AsType[badData](err)
-		bad = bad || sqldb.IsBadData(err) || sqldb.IsAborted(err)
+		bad = bad || refusesData(err)
 		again := errors.Is(err, errBlamed) || errors.Is(err, errRace) || sqldb.IsContention(err)
 		switch {
 		case ctx.Err() != nil:

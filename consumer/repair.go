@@ -5,28 +5,29 @@ import (
 	"context"
 	"database/sql"
 	"errors"
-	"slices"
 
 	"github.com/postrider/postrider/internal/held"
 	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/outbox"
 )
 
-var errNotInArchive = errors.New("the archive does not have the missing versions")
+var (
+	errNotInArchive = errors.New("the archive does not have the missing versions")
+	errPruned       = errors.New("the missing versions have been pruned from the archive, and no baseline can stand in for them")
+)
 
 // workOffGaps repairs or skips the gaps that are due.
 func (c *Consumer) workOffGaps(ctx context.Context) error {
-	var outage error
 	for {
 		missing, skipped, err := c.claimGaps(ctx)
 		if err == nil && len(skipped) > 0 {
 			err = c.skipGaps(ctx, skipped)
 		}
-		if err != nil || len(missing)+len(skipped) == 0 {
-			return cmp.Or(err, outage)
+		if err == nil && len(missing) > 0 {
+			err = c.repair(ctx, missing)
 		}
-		if len(missing) > 0 {
-			outage = cmp.Or(c.repair(ctx, missing), outage)
+		if err != nil || len(missing)+len(skipped) < maxRound {
+			return err
 		}
 	}
 }
@@ -62,26 +63,70 @@ func (c *Consumer) claimGaps(ctx context.Context) (missing []outbox.Span, skippe
 	return missing, skipped, err
 }
 
-// repair fetches spans and applies them by the normal path. It notes the outcome
-// on the gaps that remain.
+// repair fetches spans and applies them by the normal path. It notes on the gaps
+// that remain why they do.
 func (c *Consumer) repair(ctx context.Context, spans []outbox.Span) error {
-	lanes := make([]string, len(spans))
-	for i, span := range spans {
-		lanes[i] = span.String()
+	failed := c.config.Archive.Fetch(ctx, spans, func(messages []outbox.Message) error { return c.accept(ctx, newItems(messages)) })
+	gone := map[outbox.Stream]outbox.Head{}
+	if pruned, ok := errors.AsType[*outbox.PrunedError](failed); ok {
+		for _, head := range pruned.Heads {
+			gone[head.Stream] = head
+		}
+		if failed == pruned { //nolint:errorlint // it is no outage, unless another error came with it
+			failed = nil
+		}
+		failed = cmp.Or(c.repairFromBaselines(ctx, spans, gone), failed)
 	}
-	failed := c.config.Archive.Fetch(ctx, spans, func(messages []outbox.Message) error {
-		return cmp.Or(c.Publish(ctx, messages)...)
+
+	// The gaps' rows are taken in no order, so those that a round has are left out.
+	lanesByCause := map[string][]string{}
+	for _, span := range spans {
+		cause := cmp.Or(failed, errNotInArchive)
+		if _, ok := gone[span.Stream]; ok {
+			cause = errPruned
+		}
+		text := held.ErrorText(cause)
+		lanesByCause[text] = append(lanesByCause[text], span.String())
+	}
+	for cause, lanes := range lanesByCause {
+		left, err := c.db.Exec(ctx, `UPDATE postrider.gaps SET error = $3 WHERE consumer = $1 AND attempts > 0 AND lane IN (
+			SELECT lane FROM postrider.gaps WHERE consumer = $1 AND lane = ANY($2) FOR UPDATE SKIP LOCKED)`, c.config.Name, lanes, cause)
+		if failed = cmp.Or(failed, err); failed == nil && left > 0 {
+			c.log.Warn("gaps cannot be repaired", "streams", left, "cause", cause)
+		}
+	}
+	return failed
+}
+
+// repairFromBaselines gets past pruned history where nothing is lost by that: to
+// a tombstone or, if nothing of the stream has been applied, to a baseline.
+func (c *Consumer) repairFromBaselines(ctx context.Context, spans []outbox.Span, gone map[outbox.Stream]outbox.Head) error {
+	var rest []outbox.Span
+	for _, span := range spans {
+		head := gone[span.Stream]
+		from := head.Baseline
+		if span.From > 1 {
+			from = head.Erased
+		}
+		if from > 0 && from >= head.Oldest {
+			rest = append(rest, outbox.Span{Stream: span.Stream, From: from, To: max(from, span.To)})
+		}
+	}
+	if len(rest) == 0 {
+		return nil
+	}
+	started := map[outbox.Stream]bool{}
+	return c.config.Archive.Fetch(ctx, rest, func(messages []outbox.Message) error {
+		var items []*item
+		for _, it := range newItems(messages) {
+			if _, met := started[it.Stream]; !met {
+				it.opens = it.Baseline && c.canStartFrom(it.Message)
+				started[it.Stream] = it.opens || it.Erased
+			}
+			if started[it.Stream] {
+				items = append(items, it)
+			}
+		}
+		return c.accept(ctx, items)
 	})
-	if outbox.IsPermanent(failed) && len(spans) > 1 {
-		// One stream that the archive refuses must not keep the others from repair.
-		return cmp.Or(c.repair(ctx, spans[:len(spans)/2]), c.repair(ctx, spans[len(spans)/2:]))
-	}
-	slices.Sort(lanes)
-	_, err := c.db.Exec(ctx, `UPDATE postrider.gaps SET error = $3 WHERE consumer = $1 AND attempts > 0 AND lane IN (
-		SELECT lane FROM postrider.gaps WHERE consumer = $1 AND lane = ANY($2) FOR UPDATE SKIP LOCKED)`,
-		c.config.Name, lanes, held.ErrorText(cmp.Or(failed, errNotInArchive)))
-	if outbox.IsPermanent(failed) {
-		return err
-	}
-	return cmp.Or(failed, err)
 }

@@ -10,7 +10,6 @@ import (
 
 	"github.com/postrider/postrider/internal/held"
 	"github.com/postrider/postrider/internal/sqldb"
-	"github.com/postrider/postrider/outbox"
 )
 
 // frozenAfter is how long a process may keep locks without using them, beyond
@@ -27,6 +26,7 @@ type round struct {
 	sorted  []*lane
 	inInbox map[string]bool
 	hasGaps bool
+	handled bool // transactional handlers have had the transaction
 	rebuild rebuildView
 
 	// What the gate decided.
@@ -50,6 +50,9 @@ type lane struct {
 	version int64 // the last one applied
 	written int64 // what its row says
 	items   int
+	// erased is the version of the last tombstone before this round, and erasing
+	// that of the last within it.
+	erased, erasing int64
 
 	// appliedIDs has the inbox's ids for versions that came again under another id.
 	appliedIDs map[int64]string
@@ -64,8 +67,14 @@ type lane struct {
 }
 
 func (c *Consumer) settle(ctx context.Context, items []*item) (*round, error) {
+	for _, it := range items {
+		it.bind(c.routing) // afresh, since a round that was rolled back may have changed the event
+	}
 	r, err := c.inRound(ctx, items, nil, func(r *round) error {
 		for _, it := range items {
+			if l := r.lanes[it.laneKey]; it.opens && l.version == 0 {
+				l.jumpTo(it.Version - 1)
+			}
 			r.gate(it)
 		}
 		if err := r.projectTraced(ctx); err != nil {
@@ -96,18 +105,21 @@ func (c *Consumer) inRound(ctx context.Context, items []*item, otherLanes []stri
 			r.lanes[l.key] = l
 		}
 		l.written, l.items = max(l.written, it.Version), l.items+1
+		if it.Erased {
+			l.erasing = max(l.erasing, it.Version)
+		}
 	}
 	for _, key := range slices.Sorted(maps.Keys(r.lanes)) {
 		r.sorted = append(r.sorted, r.lanes[key])
 	}
 	err := c.db.Update(ctx, func(tx *sqldb.Tx) error {
 		r.tx = tx
-		return inTurn(r.enter, r.checkRebuild, r.lockLanes, r.readState, r.readInbox, func() error { return decide(r) },
+		return inTurn(r.enter, r.checkRebuild, r.lockLanes, r.lockLoose, r.readState, r.readInbox, func() error { return decide(r) },
 			r.writeInbox, r.writeHeld, r.openFromBaselines, r.writeVersions, r.writeGaps, r.wake, r.noteForRebuild)
 	})
 	if err != nil {
 		c.layouts.Clear() // a table may have been altered
-		return nil, err
+		return nil, r.suspectHandlers(err)
 	}
 	r.announce()
 	return r, nil
@@ -147,31 +159,43 @@ func (r *round) lockLanes() error {
 		return nil
 	}
 	var key sql.RawBytes
-	var ref, previous, written int64
+	var ref, previous, written, erased int64
 	return r.tx.Query(func(rows *sql.Rows) error {
-		if err := rows.Scan(&key, &ref, &previous, &written); err != nil {
+		if err := rows.Scan(&key, &ref, &previous, &written, &erased); err != nil {
 			return err
 		}
 		l := r.lanes[string(key)]
-		l.ref, l.version, l.written = ref, previous, written
+		l.ref, l.version, l.written, l.erased = ref, previous, written, erased
 		return nil
 	}, `INSERT INTO postrider.applied AS a (consumer, lane, version) SELECT $1, lane, version FROM {set} WHERE true
 		ON CONFLICT (consumer, lane) DO UPDATE SET previous = a.version, version = greatest(a.version, excluded.version)
-		RETURNING lane, ref, previous, version`, r.config.Name, set)
+		RETURNING lane, ref, previous, version, erased`, r.config.Name, set)
+}
+
+// lockLoose locks the messages with no stream that two processes might take from
+// the held table at once. For any other, the inbox's key is enough.
+func (r *round) lockLoose() error {
+	var locks []int64
+	for _, it := range r.items {
+		if !it.HasStream() && (it.stored || r.effects) {
+			locks = append(locks, keyLock(r.tx.LockKey("loose/"+r.config.Name), it.laneKey))
+		}
+	}
+	return lockAll(r.tx, locks)
 }
 
 func (r *round) writeVersions() error {
-	set := sqldb.NewSet("lane text", "version bigint")
+	set := sqldb.NewSet("lane text", "version bigint", "erased bigint")
 	for _, l := range r.sorted {
-		if l.stream && l.version != l.written {
-			set.Add(l.key, l.version)
+		if l.stream && (l.version != l.written || l.erasing > l.erased) {
+			set.Add(l.key, l.version, max(l.erased, l.erasing))
 		}
 	}
 	if set.Len() == 0 {
 		return nil
 	}
-	_, err := r.tx.Exec(`INSERT INTO postrider.applied (consumer, lane, version) SELECT $1, lane, version FROM {set} WHERE true
-		ON CONFLICT (consumer, lane) DO UPDATE SET version = excluded.version`, r.config.Name, set)
+	_, err := r.tx.Exec(`INSERT INTO postrider.applied (consumer, lane, version, erased) SELECT $1, lane, version, erased FROM {set} WHERE true
+		ON CONFLICT (consumer, lane) DO UPDATE SET version = excluded.version, erased = excluded.erased`, r.config.Name, set)
 	return err
 }
 
@@ -194,6 +218,9 @@ func (r *round) readState() error {
 		return err
 	}
 	keys, depth := make([]string, len(r.sorted)), 0
+	if r.effects {
+		depth = effectWindow // earlier versions may have arrived while an effect ran
+	}
 	for i, l := range r.sorted {
 		keys[i], depth = l.key, max(depth, l.items)
 	}
@@ -202,19 +229,6 @@ func (r *round) readState() error {
 		r.lanes[key].front = front
 	}
 	return err
-}
-
-// eraseHeld blanks what is held before a tombstone as soon as that arrives. It
-// would otherwise wait behind a dead letter that has the very bytes to be erased.
-func (r *round) eraseHeld() error {
-	var tombstones []*outbox.Message
-	for _, it := range r.items {
-		if it.Erased && !it.stored {
-			tombstones = append(tombstones, it.Message)
-			r.lanes[it.laneKey].moved = true
-		}
-	}
-	return r.owner.Erase(r.tx, tombstones)
 }
 
 func (r *round) writeHeld() error {

@@ -1,6 +1,7 @@
 package consumer
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"errors"
@@ -47,7 +48,8 @@ func (c *Consumer) Run(ctx context.Context, sources ...outbox.Source) error {
 		})
 	}
 	loop("retry", c.heldDue, c.workOffHeld, `SELECT min(next_try) - {now} FROM postrider.held WHERE owner = $1 AND next_try IS NOT NULL`, string(c.owner))
-	loop("repair", c.gapsDue, c.workOffGaps, `SELECT min(next_try) - {now} FROM postrider.gaps WHERE consumer = $1 AND $2`, c.config.Name, c.config.Archive != nil)
+	loop("repair", c.gapsDue, c.workOffGaps, `SELECT min(next_try) - {now} FROM postrider.gaps WHERE consumer = $1 AND $2
+		AND NOT (SELECT paused FROM postrider.consumers WHERE name = $1)`, c.config.Name, c.config.Archive != nil)
 	loop("compare heads", compareDue, c.whenDue("compared_at", c.config.CompareInterval, c.compareHeads), "")
 	loop("expire the inbox", expiryDue, c.whenDue("expired_at", c.expiryInterval(), c.expireInbox), "")
 	rebuildDue := newSignal()
@@ -60,7 +62,10 @@ func (c *Consumer) Run(ctx context.Context, sources ...outbox.Source) error {
 func (c *Consumer) Drain(ctx context.Context) error {
 	for {
 		before := c.Stats()
-		err := inTurn(func() error { return c.register(ctx) }, func() error { return c.workOffGaps(ctx) }, func() error { return c.workOffHeld(ctx) })
+		err := c.register(ctx)
+		if err == nil {
+			err = cmp.Or(c.workOffGaps(ctx), c.workOffHeld(ctx)) // both, even if the archive is away
+		}
 		if err != nil || c.Stats() == before {
 			return c.named(err)
 		}

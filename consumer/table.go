@@ -97,11 +97,19 @@ func newTable(name string, rowType reflect.Type) *table {
 		return t
 	}
 	var values []column
+	var tagged []int // the last field with a tag; if it is embedded, its own fields are no columns
 	for _, field := range reflect.VisibleFields(rowType) {
+		if len(tagged) > 0 && len(field.Index) > len(tagged) && slices.Equal(field.Index[:len(tagged)], tagged) {
+			continue
+		} else if field.Tag.Get("db") != "" {
+			tagged = field.Index
+		}
 		c, err := newColumn(field)
 		switch {
 		case err != nil:
 			t.fail(err)
+		case slices.ContainsFunc(slices.Concat(t.columns, values), func(other column) bool { return other.name == c.name }):
+			t.fail(fmt.Errorf("two fields are tagged db:%q", c.name))
 		case c.role != "":
 			t.columns = append(t.columns, c)
 		case c.name != "":
@@ -179,7 +187,7 @@ func (t *table) sharedKey(row any) (rowKey, error) {
 	var text []byte
 	for _, c := range t.columns[:t.keys] {
 		value, err := c.value(reflect.ValueOf(row).Elem())
-		if value == nil {
+		if value == nil || err != nil {
 			return rowKey{}, cmp.Or(err, fmt.Errorf("the key column %s of table %s is NULL", c.name, t.name))
 		}
 		text = fmt.Appendf(text, "%#v,", value)

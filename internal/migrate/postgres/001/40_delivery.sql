@@ -69,6 +69,7 @@ CREATE TABLE postrider.applied (
     ref      bigint GENERATED ALWAYS AS IDENTITY (CACHE 1000),
     version  bigint NOT NULL,
     previous bigint NOT NULL DEFAULT 0,
+    erased   bigint NOT NULL DEFAULT 0, -- the version of the last tombstone that has arrived
     consumer text COLLATE "C" NOT NULL,
     lane     text COLLATE "C" NOT NULL,
     PRIMARY KEY (consumer, lane)

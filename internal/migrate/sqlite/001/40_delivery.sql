@@ -65,6 +65,7 @@ CREATE TABLE postrider.applied (
     ref      INTEGER PRIMARY KEY,
     version  INTEGER NOT NULL,
     previous INTEGER NOT NULL DEFAULT 0,
+    erased   INTEGER NOT NULL DEFAULT 0,
     consumer TEXT NOT NULL,
     lane     TEXT NOT NULL,
     UNIQUE (consumer, lane)
