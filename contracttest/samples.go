@@ -63,7 +63,7 @@ func newSample(m outbox.Message) *sample {
 
 func (s *sample) message() outbox.Message {
 	m := outbox.Message{Type: s.Type, Topic: s.Topic, ContentType: s.ContentType, ID: s.ID, Stream: s.Stream, Version: s.Version,
-		OccurredAt: s.OccurredAt, Key: s.Key, Headers: s.Headers, Baseline: s.Baseline, Payload: s.PayloadBase64, Imported: s.Old}
+		OccurredAt: s.OccurredAt.UTC(), Key: s.Key, Headers: s.Headers, Baseline: s.Baseline, Payload: s.PayloadBase64, Imported: s.Old}
 	if s.Payload != nil && s.Payload.Compact() == nil {
 		m.Payload = s.Payload
 	}

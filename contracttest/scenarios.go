@@ -121,9 +121,9 @@ func (d *delivery) concurrently(order []outbox.Message) (err error) {
 func (d *delivery) failThenSucceed(order []outbox.Message) error {
 	db := sqldb.Of(d.store)
 	_, err := db.Exec(d.ctx, db.Pick(`
-		CREATE FUNCTION postrider.refuse() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE io_error USING MESSAGE = ''simulated failure''; END';
+		CREATE FUNCTION postrider.refuse() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE io_error USING MESSAGE = ''this failure is simulated by contracttest''; END';
 		CREATE TRIGGER refuse AFTER INSERT ON postrider.inbox FOR EACH ROW EXECUTE FUNCTION postrider.refuse()`,
-		`CREATE TRIGGER postrider.refuse AFTER INSERT ON postrider.inbox BEGIN SELECT * FROM simulated_failure; END`))
+		`CREATE TRIGGER postrider.refuse AFTER INSERT ON postrider.inbox BEGIN SELECT * FROM "this failure is simulated by contracttest"; END`))
 	if err != nil {
 		return err
 	}

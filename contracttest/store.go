@@ -1,6 +1,7 @@
 package contracttest
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -59,7 +60,11 @@ func createStore(ctx context.Context, postgresURL string) (store *outbox.Store, 
 		return nil, nil, errors.Join(err, drop())
 	}
 	remove = func() error { return errors.Join(store.Close(), drop()) }
-	if err := store.Migrate(ctx); err != nil {
+	if store.Dialect() == outbox.SQLite {
+		// Nothing here need outlast a crash, and the pool's first connection does most of the work.
+		_, err = store.DB().ExecContext(ctx, `PRAGMA synchronous = OFF`)
+	}
+	if err = cmp.Or(err, store.Migrate(ctx)); err != nil {
 		return nil, nil, errors.Join(err, remove())
 	}
 	return store, remove, nil

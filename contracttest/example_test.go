@@ -1,0 +1,87 @@
+package contracttest_test
+
+import (
+	"context"
+	"testing"
+
+	"github.com/postrider/postrider/consumer"
+	"github.com/postrider/postrider/contracttest"
+	"github.com/postrider/postrider/outbox"
+)
+
+// The producer's event and command.
+type OrderPlaced struct {
+	OrderID string `json:"order_id"`
+	Cents   int64  `json:"cents"`
+}
+
+func (OrderPlaced) EventType() string { return "order.placed.v1" }
+
+func PlaceOrder(ctx context.Context, store *outbox.Store, id string, cents int64) error {
+	tx, err := store.DB().BeginTx(ctx, nil)
+	if err != nil {
+		return err
+	}
+	defer tx.Rollback()
+	if _, err := store.Append(ctx, tx, outbox.Stream{Type: "order", ID: id}, outbox.NewStream, OrderPlaced{id, cents}); err != nil {
+		return err
+	}
+	return tx.Commit()
+}
+
+// The consumer's own view of the event, and its projection.
+type billable struct {
+	Cents int64 `json:"cents"`
+}
+
+func (billable) EventType() string { return "order.placed.v1" }
+
+type invoice struct {
+	OrderID string `db:"order_id" postrider:"stream"`
+	Cents   int64  `db:"cents"`
+}
+
+var billingHandlers = []consumer.Handler{
+	consumer.Project(consumer.StreamTable[invoice]("invoices", "order"), func(row *invoice, _ outbox.Message, e billable) error {
+		row.Cents = e.Cents
+		return nil
+	}),
+}
+
+func TestContractOrdersToBilling(t *testing.T) {
+	store := contracttest.NewStore(t)
+
+	// Run the real command, and take what it committed.
+	messages := contracttest.Capture(t, store, func() error {
+		return PlaceOrder(t.Context(), store, "17", 250)
+	})
+	contracttest.Expect(t, messages, "order.placed.v1")
+
+	// The consumer's own types must bind those bytes.
+	contracttest.Bind(t, messages, billingHandlers...)
+
+	// No order, repeat, failure or clock may change its rows.
+	contracttest.Matrix{
+		NewConsumer: func(_ context.Context, store *outbox.Store) (*consumer.Consumer, error) {
+			return consumer.New(store, consumer.Config{Name: "billing", Handlers: billingHandlers})
+		},
+	}.Run(t, messages)
+}
+
+// The producer's side of a contract between two repositories.
+func ExampleSatisfy() {
+	var t *testing.T // your test's
+	store := contracttest.NewStore(t)
+	messages := contracttest.Capture(t, store, func() error { return PlaceOrder(t.Context(), store, "17", 250) })
+
+	contracttest.RecordSamples(t, "testdata/events.json", messages)
+	contracttest.Satisfy(t, "testdata/consumers/*.json", messages)
+}
+
+// The consumer's side of a contract between two repositories.
+func ExampleRequirements() {
+	var t *testing.T // your test's
+	needs := contracttest.Requirements{Consumer: "billing", Topics: []string{"order"}, Handlers: billingHandlers}
+	needs.Record(t, "testdata/billing.json")
+	needs.Bind(t, contracttest.Samples(t, "testdata/orders/events.json"))
+}
