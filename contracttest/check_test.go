@@ -123,7 +123,8 @@ func TestContractRequirementFiles(t *testing.T) {
 		strings.Replace(good, `"string"`, `"str"`, 1):         `field "method": unknown type "str"`,
 		strings.Replace(good, "\n", "\n<<<<<<< HEAD\n", 1):    "line 2",
 		`{"handles":[null]}`:                                  "handler 1 has no event type",
-		`{}`:                                                  "handles and ignores nothing",
+		strings.Replace(good, `"method"`, `""`, 1):            "field 1 has no name",
+		`{}`: "handles and ignores nothing",
 	} {
 		require.NoError(t, os.WriteFile(path, []byte(text), 0o600))
 		failure := testfail.Of(t, satisfy)

@@ -17,8 +17,8 @@ import (
 	"golang.org/x/text/transform"
 )
 
-// UpdateVariable, set to 1, makes tests rewrite their contract files. In CI it
-// fails them instead.
+// UpdateVariable makes tests rewrite their contract files when it is set to 1.
+// In CI it fails them instead.
 const UpdateVariable = "POSTRIDER_UPDATE_CONTRACTS"
 
 var ciVariables = []string{"CI", "JENKINS_URL", "TF_BUILD", "TEAMCITY_VERSION", "CODEBUILD_BUILD_ID"}

@@ -17,7 +17,7 @@ import (
 	"github.com/postrider/postrider/outbox"
 )
 
-// SeedVariable, if set, replaces the seed of every [Matrix].
+// SeedVariable replaces the seed of every [Matrix] when it is set.
 const SeedVariable = "POSTRIDER_CONTRACT_SEED"
 
 // A Matrix delivers messages in every way that a broker may, each time into a

@@ -16,8 +16,8 @@ import (
 	"github.com/postrider/postrider/outbox/connect"
 )
 
-// PostgresVariable, if set to a server's URL, moves every store that would be
-// on SQLite to that server.
+// PostgresVariable can hold a server's URL. Every store that would be on SQLite
+// is then on that server.
 const PostgresVariable = "POSTRIDER_CONTRACT_POSTGRES"
 
 // NewStore returns a migrated store in a database of its own, which is removed

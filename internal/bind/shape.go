@@ -130,8 +130,8 @@ func (s *Shape) prepare(above []*Shape) error {
 	case classObject:
 		s.byName = make(map[string]int, len(s.Fields))
 		for i, field := range s.Fields {
-			if field == nil {
-				return errors.New("a field is null")
+			if field == nil || field.Name == "" {
+				return fmt.Errorf("field %d has no name", i+1)
 			}
 			if err := field.prepare(below); err != nil {
 				return fmt.Errorf("field %q: %w", field.Name, err)
