@@ -102,9 +102,9 @@ func storageOf(t reflect.Type) (_ storage, nullable bool) {
 	return asJSON, false
 }
 
-func isValuer(t reflect.Type) bool {
-	return reflect.PointerTo(t).Implements(reflect.TypeFor[driver.Valuer]())
-}
+var valuerType = reflect.TypeFor[driver.Valuer]()
+
+func isValuer(t reflect.Type) bool { return reflect.PointerTo(t).Implements(valuerType) }
 
 func (c column) definition(dialect outbox.Dialect) string {
 	definition := c.storage.sqlite
@@ -167,25 +167,36 @@ func (c column) wrap(err error) error {
 
 // destination returns where to scan the column for row.
 func (c column) destination(row reflect.Value) any {
-	field := row.FieldByIndex(c.index).Addr()
-	switch _, scans := field.Interface().(sql.Scanner); {
+	field := row.FieldByIndex(c.index).Addr().Interface()
+	switch {
 	case c.storage == asJSON:
-		return jsonScanner{field.Interface()}
-	case c.goType.Kind() == reflect.Bool && !scans: // database/sql cannot put SQLite's 1 in a named type
-		return field.Convert(reflect.TypeFor[*bool]()).Interface()
+		return scanner(func(source any) error {
+			var text sql.NullString
+			if err := text.Scan(source); err != nil || !text.Valid {
+				return err
+			}
+			return json.Unmarshal([]byte(text.String), field)
+		})
+	case c.storage == asBool && !c.valuer && !c.goType.Implements(valuerType): // database/sql cannot put SQLite's 1 in a named type
+		return scanner(func(source any) error {
+			var value sql.NullBool
+			if err := value.Scan(source); err != nil || !value.Valid {
+				return err
+			}
+			into := reflect.ValueOf(field).Elem()
+			for ; into.Kind() == reflect.Pointer; into = into.Elem() {
+				into.Set(reflect.New(into.Type().Elem()))
+			}
+			into.SetBool(value.Bool)
+			return nil
+		})
 	}
-	return field.Interface()
+	return field
 }
 
-type jsonScanner struct{ into any }
+type scanner func(source any) error
 
-func (s jsonScanner) Scan(source any) error {
-	var text sql.NullString
-	if err := text.Scan(source); err != nil || !text.Valid {
-		return err
-	}
-	return json.Unmarshal([]byte(text.String), s.into)
-}
+func (s scanner) Scan(source any) error { return s(source) }
 
 // normalize gives a time the form in which it would come back from the database,
 // so that a fold sees the same row whether or not a batch ended before it.

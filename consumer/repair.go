@@ -72,8 +72,8 @@ func (c *Consumer) repair(ctx context.Context, spans []outbox.Span) error {
 		for _, head := range pruned.Heads {
 			gone[head.Stream] = head
 		}
-		if failed == pruned { //nolint:errorlint // it is no outage, unless another error came with it
-			failed = nil
+		if failed.Error() == pruned.Error() {
+			failed = nil // it is no outage, and no other error came with it
 		}
 		failed = cmp.Or(c.repairFromBaselines(ctx, spans, gone), failed)
 	}

@@ -1,0 +1,90 @@
+package consumer_test
+
+import (
+	"context"
+	"errors"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/postrider/postrider/consumer"
+	"github.com/postrider/postrider/outbox"
+)
+
+func forgetJournal(ctx context.Context, tx *consumer.Tx, m outbox.Message) error {
+	_, err := tx.ExecContext(ctx, `DELETE FROM journal WHERE id LIKE $1`, m.Stream.ID+"%")
+	return err
+}
+
+func TestNoOrderOfArrivalKeepsErasedData(t *testing.T) {
+	// The second is a dead letter, whose error quotes it.
+	history := func(id string) []outbox.Message {
+		last := tombstone(id, 4)
+		last.Type = outbox.TombstoneType
+		return []outbox.Message{msg(id, 1, "x"), msg(id, 2, "!"), msg(id, 3, "y"), last}
+	}
+	onEach(t, func(f *fixture) {
+		for name, ungated := range map[string]bool{"gated": false, "ungated": true} {
+			c := f.consumer(consumer.Config{Name: name, Ungated: ungated, MaxAttempts: 1}, consumer.Project(pagesTable(), failOn("!")),
+				consumer.Handle(writeJournal), consumer.HandleErasure(forgetJournal))
+			var all []outbox.Message
+			for _, batch := range inEveryOrder(history) {
+				f.publish(c, batch...)
+				all = append(all, batch...)
+			}
+			f.publish(c, history("together")...)
+			for range 2 {
+				f.is("", f.pages)
+				f.is("", f.journal)
+				f.is("", f.held)
+				f.is("", f.gaps)
+				f.publish(c, all...)
+			}
+
+			// The stream's versions go on, and an old tombstone leaves the new row alone.
+			f.publish(c, msg("together", 5, "new"))
+			f.publish(c, tombstone("together", 3), history("together")[3])
+			f.is("together=new", f.pages)
+			f.publish(c, tombstone("together", 6))
+		}
+	})
+}
+
+func TestATombstoneReleasesWhatComesAfterIt(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		c := f.consumer(consumer.Config{MaxAttempts: 1}, consumer.Project(pagesTable(), failOn("!")))
+		f.publish(c, msg("a", 1, "x"), msg("a", 2, "!"), msg("a", 5, "z"), msg("b", 1, "x"), loose("loose", "!"))
+		f.is("loose dead/1, a2 dead/1, a5 behind", f.held)
+		erased := loose("loose", "")
+		erased.Erased = true
+		f.publish(c, tombstone("a", 4), erased)
+		f.is("a=z, b=x", f.pages)
+		f.is("", f.held)
+	})
+}
+
+func TestAFailedErasureIsKeptAndRetried(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		broken := true
+		c := f.consumer(consumer.Config{}, consumer.Handle(writeJournal),
+			consumer.HandleErasure(func(ctx context.Context, tx *consumer.Tx, m outbox.Message) error {
+				if broken {
+					return errors.New("broken")
+				}
+				return forgetJournal(ctx, tx, m)
+			}))
+		f.publish(c, msg("a", 1, "x"), msg("a", 3, "x"))
+		for _, m := range []outbox.Message{tombstone("a", 3), tombstone("a", 3), msg("a", 2, "x"), msg("a", 3, "x")} {
+			f.publish(c, m)
+			f.is("a3 retry/1", f.held)
+			f.is("a1", f.journal)
+			f.is("", f.gaps)
+			require.True(f, f.heldMessage("a3").Erased)
+		}
+		broken = false
+		f.skipTheWait()
+		f.drain(c)
+		f.is("", f.journal)
+		f.is("", f.held)
+	})
+}
