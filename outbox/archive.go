@@ -47,7 +47,8 @@ type Head struct {
 // ErrPruned reports that retention has deleted history which is needed.
 var ErrPruned = errors.New("history has been pruned")
 
-// PrunedError is the [ErrPruned] of a Fetch. It has a head for each span refused.
+// PrunedError is the [ErrPruned] of a Fetch. It has a head for each span refused,
+// and is [Permanent].
 type PrunedError struct{ Heads []Head }
 
 func (e *PrunedError) Error() string {
@@ -61,4 +62,4 @@ func (e *PrunedError) Error() string {
 	return text
 }
 
-func (e *PrunedError) Unwrap() error { return ErrPruned }
+func (e *PrunedError) Unwrap() error { return Permanent(ErrPruned) }

@@ -54,6 +54,10 @@ type BackfillProgress struct {
 	Appended int64  `json:"appended"`
 }
 
+// oneSnapshot begins a batch. The lock makes an erasure of a tenant wait for
+// batches that cannot see it.
+const oneSnapshot = `SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; LOCK TABLE postrider.erased_tenants IN ACCESS SHARE MODE`
+
 // Backfill appends a baseline event for each row of a table, and returns at the
 // table's end. Progress commits with the events, so it can be stopped, run again
 // or run twice at once, and each row gets one baseline. Erased streams and
@@ -72,7 +76,7 @@ func Backfill(ctx context.Context, store *outbox.Store, config BackfillConfig) (
 		var next BackfillProgress
 		var read int
 		started := time.Now()
-		err = yielding(ctx, sqldb.Of(store), "REPEATABLE READ", func(tx *sqldb.Tx, retries int) (err error) {
+		err = yielding(ctx, sqldb.Of(store), oneSnapshot, func(tx *sqldb.Tx, retries int) (err error) {
 			if retries > 0 {
 				limit = max(limit/2, 1) // fewer rows meet fewer commands
 			}

@@ -36,7 +36,8 @@ type Client struct {
 }
 
 // ErrForbidden reports a token that is unknown, or may not read what was asked for.
-var ErrForbidden = errors.New("access is denied")
+// It is marked [outbox.Permanent].
+var ErrForbidden = outbox.Permanent(errors.New("access is denied"))
 
 const maxHeads = 100_000 // in one response
 

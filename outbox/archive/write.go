@@ -18,9 +18,11 @@ import (
 // sameStream joins a row s of a streamSet to the rows t of its stream.
 const sameStream = `t.tenant = s.tenant AND t.stream_type = s.stream_type AND t.stream_id = s.stream_id`
 
+// ofStream finds the messages m of a row t of the streams table.
+const ofStream = `FROM postrider.messages m WHERE m.tenant = t.tenant AND m.stream_type = t.stream_type AND m.stream_id = t.stream_id`
+
 // oldestHeld is [outbox.Head.Oldest] for a row t of the streams table.
-const oldestHeld = `coalesce((SELECT m.version FROM postrider.messages m WHERE m.tenant = t.tenant AND m.stream_type = t.stream_type
-	AND m.stream_id = t.stream_id AND m.version > 0 ORDER BY m.version LIMIT 1), t.version + 1)`
+const oldestHeld = `coalesce((SELECT m.version ` + ofStream + ` AND m.version > 0 ORDER BY m.version LIMIT 1), t.version + 1)`
 
 func newStreamSet(columns ...string) *sqldb.Set {
 	return sqldb.NewSet(append([]string{"tenant text", "stream_type text", "stream_id text"}, columns...)...)
@@ -159,12 +161,13 @@ func (w *writer) advanceStreams() error {
 // yielding runs work in a transaction that gives way to live writers: it waits
 // for a lock for less than the time after which PostgreSQL would pick the victim
 // of a deadlock, and then starts again. work is told how often it has had to.
-func yielding(ctx context.Context, db sqldb.DB, isolation string, work func(tx *sqldb.Tx, retries int) error) error {
+// prelude is SQL that PostgreSQL runs before the transaction takes a snapshot.
+func yielding(ctx context.Context, db sqldb.DB, prelude string, work func(tx *sqldb.Tx, retries int) error) error {
 	backoff := retry.Backoff{Min: 2 * time.Millisecond, Max: time.Second}
 	for retries := 0; ; retries++ {
 		err := db.Update(ctx, func(tx *sqldb.Tx) error {
 			if tx.IsPostgres() {
-				if _, err := tx.Exec(`SET TRANSACTION ISOLATION LEVEL ` + isolation + `; SET LOCAL lock_timeout = '250ms'`); err != nil {
+				if _, err := tx.Exec(`SET LOCAL lock_timeout = '250ms';` + prelude); err != nil {
 					return err
 				}
 			}

@@ -46,9 +46,11 @@ func openSQLite(path string) (*sql.DB, error) {
 		return nil, errors.New("sqlite: needs the path of a file, as in sqlite:outbox.db")
 	}
 	// An immediate transaction waits for the write lock. A deferred one that has
-	// read would fail on meeting another writer.
+	// read would fail on meeting another writer. secure_delete zeroes what an
+	// erasure makes a consumer delete.
 	db, err := sql.Open("sqlite", "file:"+(&url.URL{Path: path}).EscapedPath()+"?_txlock=immediate&_time_format=sqlite"+
-		"&_pragma=busy_timeout(20000)&_pragma=journal_mode(WAL)&_pragma=synchronous(FULL)&_pragma=foreign_keys(1)")
+		"&_pragma=busy_timeout(20000)&_pragma=journal_mode(WAL)&_pragma=synchronous(FULL)&_pragma=foreign_keys(1)"+
+		"&_pragma=secure_delete(1)")
 	if err == nil {
 		db.SetMaxIdleConns(8)
 	}

@@ -1,0 +1,44 @@
+package archive
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/postrider/postrider/internal/sqldb"
+)
+
+// unreachableCopies clears SQLite's free space, and lists what an erasure leaves.
+func unreachableCopies(ctx context.Context, db sqldb.DB, config EraseConfig) ([]string, error) {
+	var copies []string
+	err := db.View(ctx, func(tx *sqldb.Tx) (err error) {
+		copies, err = sqldb.Column[string](tx, `
+			SELECT 'route ' || name || ': what it has sent, in its broker or sink, and in consumers until they get the tombstone' FROM postrider.routes
+			UNION ALL SELECT 'consumer ' || name || ': its rows until it applies the tombstone, and whatever its handlers wrote or sent' FROM postrider.consumers
+			UNION ALL SELECT owner || ' holds ' || count(*) || ' messages whose envelope is unreadable, and so of no known stream'
+				FROM postrider.held WHERE version = 0 AND envelope LIKE '%"defect":%' GROUP BY owner`+tx.Pick(`
+			UNION ALL SELECT 'the SQL topic in table ' || tablename FROM pg_tables
+				WHERE tablename LIKE 'watermill\_%' AND tablename NOT LIKE 'watermill\_offsets\_%'`, "")+` ORDER BY 1`)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	copies = append(copies, "your own tables", "exported files, backups and logs",
+		"the envelopes, which stay: tenant, stream id, event id, type, topic, key and time")
+	if db.IsPostgres() {
+		return append(copies, "PostgreSQL's write-ahead log, and old row versions until vacuum reuses their space"), nil
+	}
+	busy := true
+	if !config.SkipVacuum {
+		if _, err = db.Pool.ExecContext(ctx, `VACUUM`); err == nil {
+			err = db.Pool.QueryRowContext(ctx, `PRAGMA wal_checkpoint(TRUNCATE)`).Scan(&busy, new(int), new(int))
+		}
+		if err != nil {
+			return nil, fmt.Errorf("the rows are erased, but the file's free space could not be cleared: %w", err)
+		}
+	}
+	if busy {
+		copies = append(copies, "the SQLite file's free space and write-ahead log, until an erasure can vacuum them with no reader in the way")
+	}
+	return copies, nil
+}
