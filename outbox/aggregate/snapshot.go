@@ -81,7 +81,8 @@ func (r *Repository[S]) restore(snapshots []stored, read func(stored) (S, error)
 var errOtherShape = errors.New("the snapshot is of another type or shape")
 
 func (r *Repository[S]) decode(s stored) (state S, err error) {
-	if s.Type != r.config.SnapshotType || s.metadata.Shape != "" && s.metadata.Shape != r.shape || !json.Valid(s.Payload) {
+	if s.Type != r.config.SnapshotType || s.metadata.Shape != "" && s.metadata.Shape != r.shape ||
+		!json.Valid(s.Payload) || string(s.Payload) == "null" && s.metadata.Checksum == "" {
 		return state, errOtherShape
 	}
 	decoder := json.NewDecoder(bytes.NewReader(s.Payload))

@@ -1,0 +1,51 @@
+package main
+
+import (
+	"github.com/spf13/cobra"
+
+	"github.com/postrider/postrider/internal/cli"
+	"github.com/postrider/postrider/outbox"
+	"github.com/postrider/postrider/outbox/archive"
+)
+
+func init() { commands = append(commands, exportCommand) }
+
+func exportCommand(a *app) *cobra.Command {
+	var config archive.ExportConfig
+	cmd := &cobra.Command{
+		Use:   "export [TENANT/TYPE/ID...]",
+		Short: "Write history to standard output, as JSON Lines",
+		Long:  "Write the events and snapshots of whole streams to standard output, as JSON Lines. With no selection, it writes everything.",
+		Example: `  postrider export > history.jsonl
+  postrider export --tenant acme --stream-type ticket | gzip > acme.jsonl.gz
+  postrider export acme/ticket/42`,
+		RunE: a.withStore(func(cmd *cobra.Command, args []string, store *outbox.Store) (err error) {
+			if config.Streams, err = parseStreams(args); err != nil {
+				return err
+			}
+			done, err := archive.Export(cmd.Context(), store, cmd.OutOrStdout(), config)
+			if err != nil {
+				return err
+			}
+			cmd.PrintErrf("Exported %s and %s.\n", count(done.Events, "event"), count(done.Snapshots, "snapshot"))
+			if done.PrunedStreams > 0 {
+				cmd.PrintErrf("Retention had deleted the first versions of %s.\n", count(done.PrunedStreams, "stream"))
+			}
+			return nil
+		}),
+	}
+	cmd.Flags().StringSliceVar(&config.Tenants, "tenant", nil, "only these `tenants`")
+	cmd.Flags().StringSliceVar(&config.StreamTypes, "stream-type", nil, "only these stream `types`")
+	return cmd
+}
+
+func parseStreams(args []string) ([]outbox.Stream, error) {
+	streams := make([]outbox.Stream, len(args))
+	for i, arg := range args {
+		var err error
+		if streams[i], err = outbox.ParseStream(arg); err != nil {
+			return nil, cli.WithStatus(cli.ExitUsage, err)
+		}
+	}
+	return streams, nil
+}
