@@ -8,6 +8,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/postrider/postrider/consumer"
+	"github.com/postrider/postrider/internal/held"
+	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/outbox"
 )
 
@@ -85,6 +87,25 @@ func TestAFailedErasureIsKeptAndRetried(t *testing.T) {
 		f.skipTheWait()
 		f.drain(c)
 		f.is("", f.journal)
+		f.is("", f.held)
+	})
+}
+
+func TestHeldMessagesThatWereBlankedInPlaceAreTombstones(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		c := f.consumer(consumer.Config{MaxAttempts: 1}, consumer.Project(pagesTable(), failOn("!")))
+		f.publish(c, msg("a", 1, "x"), msg("a", 2, "!"), msg("a", 4, "y"))
+		require.NoError(f, f.db.Update(f.Context(), func(tx *sqldb.Tx) error {
+			owner, last := held.Consumer("test"), tombstone("a", 5)
+			require.NoError(f, owner.Erase(tx, []*outbox.Message{&last}))
+			_, err := owner.Wake(tx, []string{held.Lane(&last)})
+			return err
+		}))
+		require.Empty(f, f.heldError("a2")+string(f.heldMessage("a2").Payload)+string(f.heldMessage("a4").Payload))
+		f.publish(c, msg("a", 2, "!"))
+		f.drain(c)
+		f.publish(c, msg("a", 3, "z"))
+		f.is("", f.pages)
 		f.is("", f.held)
 	})
 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/postrider/postrider/internal/sqldb"
+	"github.com/postrider/postrider/outbox"
 )
 
 // Put holds distinct messages. One that is held already keeps its bytes and
@@ -63,6 +64,35 @@ func (o Owner) Wake(tx *sqldb.Tx, lanes []string) (int, error) {
 		_, err = tx.Exec(`UPDATE postrider.held AS t SET next_try = coalesce(next_try, {now}) WHERE seq = ANY($1) AND `+isReady, heads)
 	}
 	return len(heads), err
+}
+
+// Erase turns what is held at or before each tombstone, in its lane, into
+// tombstones too, which no longer wait for a retry or an operator.
+func (o Owner) Erase(tx *sqldb.Tx, tombstones []*outbox.Message) error {
+	last := map[string]*outbox.Message{}
+	var lanes []string
+	for _, m := range tombstones {
+		if lane := Lane(m); last[lane] == nil || last[lane].Version < m.Version {
+			last[lane], lanes = m, append(lanes, lane)
+		}
+	}
+	if len(lanes) == 0 {
+		return nil
+	}
+	heads, err := o.Peek(tx, lanes, 1)
+	if err != nil {
+		return err
+	}
+	for lane := range heads {
+		m := last[lane]
+		envelope, _ := json.Marshal(outbox.Message{Stream: m.Stream, Topic: m.Topic, OccurredAt: m.OccurredAt, Erased: true})
+		_, err := tx.Exec(`UPDATE postrider.held SET envelope = $4, payload = $5, error = '', reason = 'behind', next_try = NULL
+			WHERE owner = $1 AND lane = $2 AND version <= $3`, string(o), lane, m.Version, string(envelope), []byte{})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // A Discard records versions that an owner passed over on an operator's word.
