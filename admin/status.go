@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"time"
 
 	"github.com/postrider/postrider/internal/sqldb"
@@ -84,6 +85,8 @@ type Consumer struct {
 	Gaps   int64     `json:"gaps"`
 	// GapSeconds is the age of the oldest gap.
 	GapSeconds float64 `json:"gap_seconds"`
+	// NeedsRebuild says why its projections' rows may not be what its code would make.
+	NeedsRebuild string `json:"needs_rebuild,omitempty"`
 
 	types     []string
 	startedAt time.Time
@@ -164,7 +167,15 @@ func readOwners(tx *sqldb.Tx, log Log) (routes []Route, consumers []Consumer, er
 	if routes, err = readRoutes(tx, log, progress); err != nil {
 		return nil, nil, err
 	}
-	consumers, err = readConsumers(tx, log, progress)
+	if consumers, err = readConsumers(tx, log, progress); err != nil {
+		return nil, nil, err
+	}
+	projections, err := readProjections(tx, log.Database)
+	for _, p := range projections {
+		if i := slices.IndexFunc(consumers, func(c Consumer) bool { return c.Name == p.Consumer }); i >= 0 {
+			consumers[i].NeedsRebuild = p.NeedsRebuild
+		}
+	}
 	return routes, consumers, err
 }
 
@@ -252,6 +263,7 @@ func (s Status) Problems(limit time.Duration) []string {
 	}
 	for _, c := range s.Consumers {
 		check(ConsumerOwner(c.Name), c.Progress)
+		add(c.NeedsRebuild != "", "%s needs a rebuild: %s", ConsumerOwner(c.Name), c.NeedsRebuild)
 		add(c.GapSeconds > limit.Seconds(), "%s has had a gap for more than %s", ConsumerOwner(c.Name), limit)
 	}
 	return problems

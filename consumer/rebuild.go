@@ -26,6 +26,8 @@ type RebuildOptions struct {
 	Columns []string `json:"columns,omitempty"`
 	// Revision, if set, is the one that the running build must have.
 	Revision int `json:"revision,omitempty"`
+	// Archive, if set, replaces the consumer's own in a call of [Consumer.Rebuild].
+	Archive outbox.Archive `json:"-"`
 }
 
 // RebuildState is the stage that a rebuild has reached.
@@ -121,6 +123,9 @@ type ColumnDifference struct {
 // ErrDifferences reports that a fresh fold differs from the live rows, which were left as they are.
 var ErrDifferences = errors.New("the live rows differ from a fresh fold")
 
+// ErrCannotRebuild reports a consumer that has no rows which follow from an archive.
+var ErrCannotRebuild = errors.New("it cannot be rebuilt")
+
 // Rebuild folds the Archive into shadow tables, in this process, while the
 // consumer goes on serving and consuming. It compares them with the live tables
 // at equal versions, and writes the differences into those in one transaction.
@@ -131,12 +136,16 @@ var ErrDifferences = errors.New("the live rows differ from a fresh fold")
 // has applied nothing, it fills the tables from all of history.
 func (c *Consumer) Rebuild(ctx context.Context, options RebuildOptions) (Rebuild, error) {
 	var started Rebuild
-	err := cmp.Or(c.checkRebuildable(), c.register(ctx))
+	archive := options.Archive
+	if archive == nil {
+		archive = c.config.Archive
+	}
+	err := cmp.Or(c.checkRebuildable(archive), c.register(ctx))
 	if err == nil {
 		started, err = requestRebuild(ctx, c.db, c.config.Name, options, c.build)
 	}
 	for latest := started; err == nil; {
-		if err = c.workOnRebuild(ctx); err != nil {
+		if err = c.workOnRebuild(ctx, archive); err != nil {
 			break
 		}
 		if latest, err = readRebuild(ctx, c.db, c.config.Name); err != nil {
@@ -165,14 +174,14 @@ func (c *Consumer) Reconcile(ctx context.Context) (Rebuild, error) {
 	return c.Rebuild(ctx, RebuildOptions{CompareOnly: true})
 }
 
-func (c *Consumer) checkRebuildable() error {
+func (c *Consumer) checkRebuildable(archive outbox.Archive) error {
 	switch {
 	case len(c.tables) == 0:
-		return errors.New("it has no projections, and only those are rebuilt")
+		return fmt.Errorf("%w: it has no projections", ErrCannotRebuild)
 	case c.config.Ungated:
-		return errors.New("it is Ungated, so nothing says which events its rows stand for")
-	case c.config.Archive == nil:
-		return errors.New("it has no Archive to rebuild from")
+		return fmt.Errorf("%w: it is Ungated, so nothing says which events its rows stand for", ErrCannotRebuild)
+	case archive == nil:
+		return fmt.Errorf("%w: it has no Archive", ErrCannotRebuild)
 	}
 	return nil
 }

@@ -91,7 +91,7 @@ func (b *rebuilder) fetchAhead(ctx context.Context, spans []outbox.Span, each fu
 	var fetchErr, err error
 	go func() {
 		defer close(batches)
-		fetchErr = b.config.Archive.Fetch(ctx, spans, func(messages []outbox.Message) error {
+		fetchErr = b.archive.Fetch(ctx, spans, func(messages []outbox.Message) error {
 			batches <- slices.Clone(messages)
 			return ctx.Err()
 		})

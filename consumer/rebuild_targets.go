@@ -24,7 +24,7 @@ func (b *rebuilder) nextTargets(ctx context.Context, afterLane string) (targets 
 	switch {
 	case b.job.Fill:
 		after, _ := outbox.ParseStream(afterLane) // the zero stream, at first
-		heads, err := b.config.Archive.Heads(ctx, b.fillSelection(), after)
+		heads, err := b.archive.Heads(ctx, b.fillSelection(), after)
 		for _, head := range heads {
 			targets = append(targets, target{head.String(), head.Version})
 		}

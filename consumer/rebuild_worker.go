@@ -26,8 +26,9 @@ var errRebuildLost = errors.New("the rebuild was cancelled, or another process h
 // is in the database, so another can go on from there.
 type rebuilder struct {
 	*Consumer
-	job    Rebuild
-	worker string
+	job     Rebuild
+	worker  string
+	archive outbox.Archive
 	// slow is for statements whose time grows with the tables.
 	slow sqldb.DB
 
@@ -41,8 +42,8 @@ type rebuilder struct {
 
 // workOnRebuild takes the consumer's rebuild, if it is for this build and free,
 // and works until it ends or waits for an operator.
-func (c *Consumer) workOnRebuild(ctx context.Context) error {
-	b := &rebuilder{Consumer: c, worker: rand.Text(), slow: c.db.WithTimeout(0), startedAt: time.Now(),
+func (c *Consumer) workOnRebuild(ctx context.Context, archive outbox.Archive) error {
+	b := &rebuilder{Consumer: c, archive: archive, worker: rand.Text(), slow: c.db.WithTimeout(0), startedAt: time.Now(),
 		shadowLayouts: map[*table]*layout{}}
 	var taken int64
 	err := c.db.Update(ctx, func(tx *sqldb.Tx) (err error) {
@@ -116,7 +117,7 @@ func (b *rebuilder) set(tx *sqldb.Tx, assignments string, args ...any) error {
 }
 
 func (b *rebuilder) work(ctx context.Context) error {
-	if err := cmp.Or(b.checkRebuildable(), b.checkColumns()); err != nil {
+	if err := cmp.Or(b.checkRebuildable(b.archive), b.checkColumns()); err != nil {
 		return outbox.Permanent(err)
 	}
 	if b.job.State == RebuildRequested {

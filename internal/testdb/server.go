@@ -40,7 +40,9 @@ func Program(name string) (string, error) {
 	}
 	found, _ := filepath.Glob("/usr/lib/postgresql/*/bin/initdb") // Debian keeps them off the PATH
 	if onPath, err := exec.LookPath("initdb"); err == nil {
-		found = append(found, onPath)
+		if target, err := filepath.EvalSymlinks(onPath); err == nil { // its siblings are beside the target
+			found = append(found, target)
+		}
 	}
 	if len(found) == 0 {
 		return "", ErrNotInstalled
