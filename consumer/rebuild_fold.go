@@ -17,12 +17,12 @@ import (
 type replay struct {
 	target
 	stream outbox.Stream
-	// folded is the shadow's version, which stays 0 until the stream has opened.
+	// folded is the last version dealt with. It is saved once the stream has opened.
 	folded int64
-	// pruned is set if the stream can open only with a baseline.
-	pruned bool
-	// waited is set if its first event could not open it.
+	opened bool
+	// waited is set if an event came that could not open it.
 	waited bool
+	pruned bool
 	// discards are in version order.
 	discards []held.Discard
 }
@@ -65,7 +65,7 @@ func (b *rebuilder) foldUpTo(ctx context.Context, targets []target) error {
 		}
 		for _, head := range pruned.Heads {
 			if r := byStream[head.Stream]; r != nil && !r.pruned {
-				if r.pruned = true; r.folded == 0 && head.Baseline > 0 && head.Baseline <= r.version {
+				if r.pruned = true; head.Baseline > r.folded && head.Baseline <= r.version {
 					spans = append(spans, outbox.Span{Stream: r.stream, From: head.Baseline, To: r.version})
 				}
 			}
@@ -73,11 +73,14 @@ func (b *rebuilder) foldUpTo(ctx context.Context, targets []target) error {
 	}
 	for _, r := range replays {
 		switch {
-		case r.folded >= r.version || b.job.Fill: // after a fill, the live gate deals with the rest
+		case b.job.Fill: // the live gate deals with whatever a fill leaves
+		case r.waited && !r.opened:
+			return outbox.Permanent(fmt.Errorf("stream %q has no event that opens it; it needs a baseline", r.lane))
+		case r.folded >= r.version:
 		case r.pruned:
 			return outbox.Permanent(fmt.Errorf("stream %q: %w, and no baseline that the projection handles covers it", r.lane, outbox.ErrPruned))
 		default:
-			return outbox.Permanent(fmt.Errorf("stream %q: the archive has no version %d, or no event that opens the stream", r.lane, r.folded+1))
+			return outbox.Permanent(fmt.Errorf("stream %q: the archive has no version %d", r.lane, r.folded+1))
 		}
 	}
 	return nil
@@ -128,7 +131,7 @@ func (b *rebuilder) loadReplays(ctx context.Context, targets []target) ([]*repla
 				return err
 			}
 			if d.Version == 0 { // not a discard, but the shadow's version
-				replays[n].folded = d.LastVersion
+				replays[n].folded, replays[n].opened = d.LastVersion, true
 			} else {
 				replays[n].discards = append(replays[n].discards, d)
 			}
@@ -144,21 +147,10 @@ func (b *rebuilder) loadReplays(ctx context.Context, targets []target) ([]*repla
 	return replays, err
 }
 
-// admits is the gate's rule for history: it reports whether m is the stream's next event to fold.
-func (b *rebuilder) admits(r *replay, m *outbox.Message) bool {
-	switch {
-	case m.Version > r.version || m.Version <= r.folded:
-		return false
-	case r.folded > 0:
-		return m.Version == r.folded+1
-	case m.Version == 1 && r.discarded(m):
-		return true
-	case r.pruned:
-		return m.Erased || m.Baseline && b.byType[m.Type] != nil
-	case b.opening[m.Stream.Type] != nil:
-		return b.canOpen(m) && (m.Version == 1 || r.waited)
-	}
-	return m.Version == 1
+// isNext reports whether m follows what has been folded, or may stand in for what is gone.
+func (b *rebuilder) isNext(r *replay, m *outbox.Message) bool {
+	return r.folded < m.Version && m.Version <= r.version &&
+		(m.Version == r.folded+1 || m.Erased || r.pruned && !r.opened && m.Baseline && b.canStartFrom(m))
 }
 
 // foldBatch folds one batch of history into the shadow, in one transaction.
@@ -192,32 +184,28 @@ func (b *rebuilder) foldBatch(ctx context.Context, byStream map[outbox.Stream]*r
 	}
 }
 
+// admit is the gate for history: it moves the replays on, and returns the items to fold.
 func (b *rebuilder) admit(byStream map[outbox.Stream]*replay, bound []item) (items []*item, err error) {
 	for i := range bound {
 		it := &bound[i]
 		r := byStream[it.Stream]
-		if r == nil {
+		switch {
+		case r == nil || !b.isNext(r, it.Message):
 			continue
-		}
-		if !b.admits(r, it.Message) {
-			r.waited = r.waited || it.Version == 1
-			continue
-		}
-		if r.discarded(it.Message) && !it.Erased {
-			r.folded = it.Version
-			r.passSkippedGaps()
-			continue
-		}
-		if b.oneStream() && slices.ContainsFunc(it.calls, func(c call) bool { return c.keyOf != nil }) {
+		case r.discarded(it.Message) && !it.Erased:
+		case !r.opened && !b.canOpen(it.Message):
+			r.waited = true
+		case b.oneStream() && slices.ContainsFunc(it.calls, func(c call) bool { return c.keyOf != nil }):
 			return nil, outbox.Permanent(fmt.Errorf("stream %q feeds shared rows, so it cannot be rebuilt alone", r.lane))
-		}
-		if it.failure != nil && !b.job.Fill {
+		case it.failure != nil && !b.job.Fill:
 			return nil, outbox.Permanent(fmt.Errorf("stream %q, version %d (%s): %w", r.lane, it.Version, it.Type, it.failure))
-		} else if it.failure != nil {
-			r.version = r.folded // the fill leaves the stream here, for the live gate to hold
+		case it.failure != nil:
+			r.version = r.folded // a fill leaves the stream here, for the live gate to hold
 			continue
+		default:
+			items, r.opened = append(items, it), true
 		}
-		items, r.folded = append(items, it), it.Version
+		r.folded = it.Version
 		r.passSkippedGaps()
 	}
 	return items, nil
@@ -236,7 +224,7 @@ func (b *rebuilder) saveShadow(tx *sqldb.Tx, items []*item, before map[*replay]r
 	versions := sqldb.NewSet("lane text", "version bigint")
 	var events int64
 	for r, was := range before {
-		if r.folded > was.folded {
+		if r.opened && r.folded > was.folded {
 			versions.Add(r.lane, r.folded)
 			events += r.folded - was.folded
 		}

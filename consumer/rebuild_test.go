@@ -124,7 +124,7 @@ func TestRebuildUnderLiveWritesKeepsViewsAndGrantsAndRaisesNoFalseAlarm(t *testi
 		if f.db.IsPostgres() {
 			f.exec(`GRANT SELECT ON pages TO pg_monitor`)
 		}
-		f.write("0", "x")
+		f.write("first", "x")
 		f.deliverLog(c)
 		testdb.Background(f, func(ctx context.Context) error {
 			return c.Run(ctx, relay.Source(f.store, relay.Config{}, relay.Route{Name: "test"}))
@@ -132,7 +132,7 @@ func TestRebuildUnderLiveWritesKeepsViewsAndGrantsAndRaisesNoFalseAlarm(t *testi
 		var written atomic.Int64
 		stopWriting := testdb.Background(f, func(ctx context.Context) error {
 			for ctx.Err() == nil {
-				f.write(fmt.Sprint(written.Add(1)%37), "x")
+				f.write(fmt.Sprint(1+written.Add(1)%37), "x")
 				time.Sleep(time.Millisecond) // SQLite's lock is not fair
 			}
 			return nil
@@ -275,8 +275,7 @@ func TestRebuildFailsClearlyAndChangesNothing(t *testing.T) {
 		fails(c, consumer.RebuildOptions{Columns: []string{"colour"}}, `none of its tables has a column "colour"`)
 		fails(c, consumer.RebuildOptions{Stream: pageStream("a")}, "feeds shared rows")
 		fails(f.consumer(consumer.Config{}, projectPages()), consumer.RebuildOptions{}, "no Archive")
-		f.exec(`DELETE FROM postrider.messages WHERE version = 2`)
-		fails(c, consumer.RebuildOptions{}, "version 2")
+		fails(c, consumer.RebuildOptions{Archive: testdb.Open(f, testdb.SQLiteURL(f))}, "the archive has no version 1")
 		f.publish(f.consumer(consumer.Config{}, countLetters()), loose("n", "x"))
 		fails(c, consumer.RebuildOptions{}, "messages with no stream")
 	})

@@ -146,6 +146,18 @@ func TestContractMatrixCatchesStateOutsideTheTransaction(t *testing.T) {
 	require.ErrorContains(t, matrix.Check(t, history(t)[:1]), "after a failure before commit")
 }
 
+func TestContractMatrixCatchesAProjectionThatARebuildWouldChange(t *testing.T) {
+	matrix := matrixOf(func(*outbox.Store) []consumer.Handler {
+		folds := map[string]int64{}
+		return []consumer.Handler{consumer.Project(consumer.StreamTable[orderRow]("orders", "order"), func(row *orderRow, m outbox.Message, _ placed) error {
+			folds[m.ID]++
+			row.Value = folds[m.ID]
+			return nil
+		})}
+	})
+	require.ErrorContains(t, matrix.Check(t, history(t)[:1]), "after a rebuild")
+}
+
 func TestContractMatrixRefusesToCompareNothing(t *testing.T) {
 	messages, sound := history(t), projecting(func(placed) int64 { return 1 })
 	require.ErrorContains(t, sound.Check(t, nil), "no messages")

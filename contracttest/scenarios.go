@@ -61,8 +61,8 @@ func scenarios(messages []outbox.Message, random *rand.Rand, shuffles int) []sce
 		{fault: differs("when a message comes again after the next (A, B, A)"), order: aba, deliver: inBatches(2)},
 		{fault: differs("when the order is reversed"), order: reversed, deliver: inBatches(1)},
 		{fault: differs("when a gap is filled late"), order: append(early, late...), deliver: inBatches(max(len(early), 1))},
-		{fault: differs("after a failure before commit"), order: messages, deliver: (*delivery).failThenSucceed},
 		{fault: differs("after a rebuild"), order: messages, deliver: (*delivery).thenRebuild},
+		{fault: differs("after a failure before commit"), order: messages, deliver: (*delivery).failThenSucceed},
 	}
 	for i := range shuffles {
 		order := append(slices.Clone(messages), messages[random.IntN(len(messages))])
