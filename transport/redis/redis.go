@@ -112,13 +112,7 @@ func NewSource(url string, config SourceConfig) (*Source, error) {
 	if err != nil {
 		return nil, err
 	}
-	config.Topics, err = broker.Subscription(config.Group, config.Topics, func(topic string) error {
-		if topic == "" {
-			return errors.New("a topic is empty")
-		}
-		return nil
-	})
-	if err != nil {
+	if config.Topics, err = broker.Subscription(config.Group, config.Topics, broker.NotEmpty); err != nil {
 		return nil, fmt.Errorf("redis: %w", err)
 	}
 	config.Logger = cmp.Or(config.Logger, slog.Default())

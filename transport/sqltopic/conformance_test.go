@@ -15,9 +15,9 @@ type server struct{ *testdb.Server }
 func (s server) URL() string { return s.Server.URL("postgres") }
 
 func TestConformance(t *testing.T) {
+	own := server{testdb.OwnServer(t, "fsync=off")}
 	transporttest.Run(t, transporttest.Transport{
-		Server: func(t *testing.T) transporttest.Server { return server{testdb.OwnServer(t, "fsync=off")} },
-		URL:    func(t *testing.T) string { return testdb.PostgresURL(t) },
+		Server: func(*testing.T) transporttest.Server { return own },
 		Sink:   func(url string) (outbox.Sink, error) { return sqltopic.NewSink(url) },
 		Source: func(url, group string, topics []string) (outbox.Source, error) {
 			return sqltopic.NewSource(url, sqltopic.SourceConfig{Group: group, Topics: topics, PollInterval: 20 * time.Millisecond})

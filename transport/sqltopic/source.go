@@ -4,14 +4,20 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
-	"slices"
 	"sync"
 	"time"
 
+	"github.com/postrider/postrider/internal/broker"
 	"github.com/postrider/postrider/internal/retry"
+	"github.com/postrider/postrider/internal/setting"
 	"github.com/postrider/postrider/outbox"
 )
+
+// patience is how long a source waits on a silent server, and how long a member
+// that has frozen keeps its turn.
+const patience = 10 * time.Second
 
 // SourceConfig holds a source's settings.
 type SourceConfig struct {
@@ -40,22 +46,15 @@ type Source struct {
 
 // NewSource returns a source on "postgres://…". It has connections only while it delivers.
 func NewSource(databaseURL string, config SourceConfig) (*Source, error) {
-	switch {
-	case config.Group == "":
-		return nil, errors.New("sqltopic: Group is empty")
-	case len(config.Topics) == 0 || slices.Contains(config.Topics, ""):
-		return nil, errors.New("sqltopic: Topics needs at least one topic, and no empty one")
-	case config.BatchSize < 0:
-		return nil, errors.New("sqltopic: BatchSize is negative")
-	case config.BatchBytes < 0:
-		return nil, errors.New("sqltopic: BatchBytes is negative")
-	case config.PollInterval < 0:
-		return nil, errors.New("sqltopic: PollInterval is negative")
+	err := errors.Join(setting.Default("BatchSize", &config.BatchSize, broker.BatchSize),
+		setting.Default("BatchBytes", &config.BatchBytes, broker.BatchBytes),
+		setting.Default("PollInterval", &config.PollInterval, 250*time.Millisecond))
+	if err == nil {
+		config.Topics, err = broker.Subscription(config.Group, config.Topics, broker.NotEmpty)
 	}
-	config.Topics = slices.Compact(slices.Sorted(slices.Values(config.Topics)))
-	config.BatchSize = cmp.Or(config.BatchSize, 2000)
-	config.BatchBytes = cmp.Or(config.BatchBytes, 8<<20)
-	config.PollInterval = cmp.Or(config.PollInterval, 250*time.Millisecond)
+	if err != nil {
+		return nil, fmt.Errorf("sqltopic: %w", err)
+	}
 	config.Logger = cmp.Or(config.Logger, slog.Default())
 	db, err := open(databaseURL)
 	if err != nil {
@@ -71,6 +70,7 @@ func (s *Source) Deliver(ctx context.Context, sink outbox.Sink) error {
 		return err
 	}
 	defer db.Pool.Close()
+	db = db.WithTimeout(patience)
 	var running sync.WaitGroup
 	for _, topic := range s.config.Topics {
 		running.Go(func() { s.follow(ctx, &reader{SourceConfig: s.config, db: db, topic: topic}, sink) })

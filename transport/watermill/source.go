@@ -4,17 +4,18 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"slices"
 	"sync"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"github.com/postrider/postrider/internal/broker"
 	"github.com/postrider/postrider/internal/retry"
+	"github.com/postrider/postrider/internal/setting"
 	"github.com/postrider/postrider/outbox"
 )
-
-const batchBytes = 8 << 20
 
 // SourceConfig holds a source's settings.
 type SourceConfig struct {
@@ -25,7 +26,7 @@ type SourceConfig struct {
 	// make larger batches. Raise it only where subscriptions share a consumer
 	// group; they may then reorder messages, which a gated consumer undoes.
 	Subscriptions int
-	// BatchSize bounds a batch, 1,000 by default.
+	// BatchSize bounds a batch, 2,000 by default.
 	BatchSize int
 	// Logger is slog.Default() by default.
 	Logger *slog.Logger
@@ -45,14 +46,12 @@ func NewSource(subscriber message.Subscriber, config SourceConfig) (*Source, err
 		return nil, errors.New("watermill: the subscriber is nil")
 	case len(config.Topics) == 0 || slices.Contains(config.Topics, ""):
 		return nil, errors.New("watermill: Topics needs at least one topic, and no empty one")
-	case config.Subscriptions < 0:
-		return nil, errors.New("watermill: Subscriptions is negative")
-	case config.BatchSize < 0:
-		return nil, errors.New("watermill: BatchSize is negative")
+	}
+	err := errors.Join(setting.Default("Subscriptions", &config.Subscriptions, 1), setting.Default("BatchSize", &config.BatchSize, broker.BatchSize))
+	if err != nil {
+		return nil, fmt.Errorf("watermill: %w", err)
 	}
 	config.Topics = slices.Compact(slices.Sorted(slices.Values(config.Topics)))
-	config.Subscriptions = cmp.Or(config.Subscriptions, 1)
-	config.BatchSize = cmp.Or(config.BatchSize, 1000)
 	config.Logger = cmp.Or(config.Logger, slog.Default())
 	return &Source{subscriber: subscriber, config: config}, nil
 }
@@ -99,7 +98,7 @@ func (s *Source) gather(ctx context.Context, arrivals <-chan arrival, batches ch
 		in, out := arrivals, batches
 		if len(batch) == 0 {
 			out = nil
-		} else if len(batch) >= s.config.BatchSize || size >= batchBytes {
+		} else if len(batch) >= s.config.BatchSize || size >= broker.BatchBytes {
 			in = nil
 		}
 		select {
