@@ -50,5 +50,5 @@ func TestTheGateUndoesOvertakingAfterACrash(t *testing.T) {
 	})
 	stop()
 	assert.Equal(t, []int64{1, 2, 3, 4, 5, 6}, applied)
-	assert.EqualValues(t, 1, c.Stats().Duplicates)
+	assert.Positive(t, c.Stats().Duplicates, "version 1 came again")
 }

@@ -151,6 +151,26 @@ func TestPreparedTransactionIsWaitedFor(t *testing.T) {
 	assert.Contains(t, ids(got.await(t, 7)), "prepared")
 }
 
+func TestAGroupGoesOnAfterARestoreIntoAFreshCluster(t *testing.T) {
+	f, got := newFixture(t, testdb.PostgresURL(t)), &recorder{}
+	f.exec(`DO $$ BEGIN FOR i IN 1..2000 LOOP PERFORM pg_current_xact_id(); COMMIT; END LOOP; END $$`)
+	f.publish(event("t", "a", 1))
+	stop := f.deliver(got, sqltopic.SourceConfig{})
+	f.waitUntil("highest = 1")
+	stop()
+	f.publish(event("t", "a", 2))
+
+	fresh := testdb.OwnServer(t, "fsync=off")
+	_, err := fresh.Run("pg_dump", "--no-owner", "--file", fresh.Dir+"/dump", f.url)
+	require.NoError(t, err)
+	_, err = fresh.Run("psql", "--no-psqlrc", "--file", fresh.Dir+"/dump", fresh.URL("postgres"))
+	require.NoError(t, err)
+	restored := newFixture(t, fresh.URL("postgres"))
+	restored.publish(event("t", "a", 3))
+	restored.deliver(got, sqltopic.SourceConfig{})
+	assert.Equal(t, []string{"a1", "a2", "a3"}, ids(got.await(t, 3)))
+}
+
 func TestManyWritersAndReadersKeepEachWritersOrder(t *testing.T) {
 	const writers, each = 6, 60
 	f, got := newFixture(t, testdb.PostgresURL(t)), &recorder{}
