@@ -52,7 +52,7 @@ func TestSinkReportsEachTopicOnItsOwn(t *testing.T) {
 	}))
 	results := sink.Publish(t.Context(), []outbox.Message{
 		{ID: "a", Topic: "up"}, {ID: "b", Topic: "down"}, {ID: "c", Topic: "up"}, {ID: "huge", Topic: "picky"}, {ID: "d", Topic: "picky"}})
-	assert.Equal(t, [][]string{{"a", "c"}, {"d"}}, sent)
+	assert.ElementsMatch(t, [][]string{{"a", "c"}, {"d"}}, sent)
 	assert.NoError(t, errors.Join(results[0], results[2], results[4]))
 	assert.True(t, retry.IsOutage(results[1]))
 	assert.True(t, outbox.IsPermanent(results[3]))
@@ -76,6 +76,21 @@ func TestSinkReturnsWhileThePublisherHangs(t *testing.T) {
 		assert.EqualValues(t, 16, calls.Load(), "hung calls are bounded")
 		close(release)
 		assert.Nil(t, sink.Publish(t.Context(), batch))
+	})
+}
+
+func TestSinkReportsWhatASlowPublisherGotThrough(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		sink := watermill.NewSink(publisherFunc(func(_ string, messages ...*message.Message) error {
+			time.Sleep(time.Duration(len(messages)) * 40 * time.Millisecond)
+			return nil
+		}))
+		ctx, cancel := context.WithTimeout(t.Context(), 30*time.Second)
+		defer cancel()
+		results := sink.Publish(ctx, make([]outbox.Message, 2000))
+		assert.Equal(t, 700, slices.IndexFunc(results, retry.IsOutage))
+		assert.NotContains(t, results[700:], nil)
+		time.Sleep(time.Minute) // for the call that was abandoned
 	})
 }
 

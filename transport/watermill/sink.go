@@ -1,16 +1,24 @@
 package watermill
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"slices"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"github.com/postrider/postrider/internal/retry"
 	"github.com/postrider/postrider/outbox"
 )
 
-// maxCalls bounds the calls that a hung publisher can pile up.
-const maxCalls = 16
+const (
+	// Most publishers wait for each message in turn. With a whole batch in one
+	// call, a slow one would run out of time on every try and never get further.
+	messagesPerCall = 100
+	// maxCalls bounds the calls that a hung publisher can pile up.
+	maxCalls = 16
+)
 
 // A Sink publishes through a Watermill publisher. It promises no order within a
 // batch, because a publisher does not say which messages of a failed call it sent.
@@ -28,40 +36,41 @@ func NewSink(publisher message.Publisher) *Sink {
 // Close closes the publisher.
 func (s *Sink) Close() error { return s.publisher.Close() }
 
-// Publish makes one call for each topic. A publisher's errors cannot be told
-// apart, so each is [outbox.Unavailable] unless it is marked [outbox.Permanent].
-// Publish returns when ctx ends, even if the publisher does not.
+// Publish calls the publisher with up to 100 messages of a topic at a time. Its
+// errors cannot be told apart, so each is [outbox.Unavailable] unless it is marked
+// [outbox.Permanent]. Publish returns when ctx ends, even if the publisher does not.
 func (s *Sink) Publish(ctx context.Context, batch []outbox.Message) []error {
-	byTopic := map[string][]*message.Message{}
-	for _, m := range batch {
-		encoded := Encode(m)
-		encoded.SetContext(ctx)
-		byTopic[m.Topic] = append(byTopic[m.Topic], encoded)
-	}
-	var results []error
-	outcomes := map[string]error{}
-	for topic, messages := range byTopic {
-		outcomes[topic] = s.call(ctx, topic, messages)
-	}
-	sent := map[string]int{}
+	byTopic := map[string][]int{}
 	for i, m := range batch {
-		err := outcomes[m.Topic]
-		if outbox.IsPermanent(err) && len(byTopic[m.Topic]) > 1 {
-			// Alone, each shows whether it was the one refused.
-			err = s.call(ctx, m.Topic, byTopic[m.Topic][sent[m.Topic]:][:1])
-			sent[m.Topic]++
-		}
-		if err != nil {
-			if results == nil {
-				results = make([]error, len(batch))
+		byTopic[m.Topic] = append(byTopic[m.Topic], i)
+	}
+	results := make([]error, len(batch))
+	for _, indexes := range byTopic {
+		var err error
+		for chunk := range slices.Chunk(indexes, messagesPerCall) {
+			if !retry.IsOutage(err) {
+				err = s.call(ctx, batch, chunk...)
 			}
-			results[i] = err
+			for _, i := range chunk {
+				if results[i] = err; outbox.IsPermanent(err) && len(chunk) > 1 {
+					results[i] = s.call(ctx, batch, i) // alone, each shows whether it was the one refused
+				}
+			}
 		}
+	}
+	if cmp.Or(results...) == nil {
+		return nil
 	}
 	return results
 }
 
-func (s *Sink) call(ctx context.Context, topic string, messages []*message.Message) (err error) {
+// call publishes the messages at the given indexes, which share a topic.
+func (s *Sink) call(ctx context.Context, batch []outbox.Message, indexes ...int) (err error) {
+	topic, messages := batch[indexes[0]].Topic, make([]*message.Message, len(indexes))
+	for n, i := range indexes {
+		messages[n] = Encode(batch[i])
+		messages[n].SetContext(ctx)
+	}
 	select {
 	case s.calls <- struct{}{}:
 		done := make(chan error, 1)
