@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql"
 	"encoding/json"
+	"errors"
 	"slices"
 	"time"
 
@@ -215,8 +216,7 @@ func (r *reader) offer(ctx context.Context, tx *sqldb.Tx, sink outbox.Sink, batc
 		case <-time.After(r.db.Timeout / 4):
 			if _, err := tx.Exec("SELECT"); err != nil {
 				cancel()
-				<-done
-				return err
+				return errors.Join(err, <-done)
 			}
 		}
 	}
