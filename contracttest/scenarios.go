@@ -132,5 +132,9 @@ func (d *delivery) failThenSucceed(order []outbox.Message) error {
 	if _, err := db.Exec(d.ctx, db.Pick(`DROP FUNCTION postrider.refuse CASCADE`, `DROP TRIGGER postrider.refuse`)); err != nil {
 		return err
 	}
+	// The consumer may have held messages for a retry, whose backoff is not waited out.
+	if _, err := db.Exec(d.ctx, `UPDATE postrider.held SET next_try = 0 WHERE next_try IS NOT NULL`); err != nil {
+		return err
+	}
 	return publish(d.ctx, d.consumer, order)
 }
