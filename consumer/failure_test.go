@@ -154,7 +154,7 @@ func TestAHandlerMayLeaveResultsOpenAndUseSavepoints(t *testing.T) {
 				return tx.QueryRowContext(ctx, `SELECT 1`).Err()
 			}),
 			consumer.Handle(func(ctx context.Context, tx *consumer.Tx, m outbox.Message, e typed) error {
-				defer tx.Rollback()
+				defer func() { _ = tx.Rollback() }()
 				for _, statement := range []string{`SAVEPOINT s`, `DELETE FROM journal`, `ROLLBACK TO s`, `SELECT '; commit'`} {
 					if _, err := tx.ExecContext(ctx, statement); err != nil {
 						return err
@@ -423,4 +423,19 @@ func TestRetriesAreOnTimeInAnyZone(t *testing.T) {
 		f.publish(quick, msg("b", 1, "!"))
 		f.becomes("a1 retry/1, b1 dead/3", f.held)
 	}
+}
+
+func TestDeathBetweenTheRowAndTheInboxLeavesNeither(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, testdb.Open(t, testdb.PostgresURL(t)))
+	c := f.consumer(consumer.Config{MaxAttempts: 1}, projectPages())
+	f.exec(`CREATE FUNCTION die() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN PERFORM pg_terminate_backend(pg_backend_pid()); END $$;
+		CREATE TRIGGER die AFTER INSERT ON postrider.inbox EXECUTE FUNCTION die()`)
+	batch := []outbox.Message{msg("a", 1, "x"), msg("a", 2, "y")}
+	require.True(t, retry.IsOutage(c.Publish(t.Context(), batch)[0]))
+	f.is("", f.pages)
+	f.is("", f.held)
+	f.exec(`DROP FUNCTION die CASCADE`)
+	f.publish(c, batch...)
+	f.is("a=xy", f.pages)
 }

@@ -157,3 +157,22 @@ func TestRepairWhereHistoryIsPruned(t *testing.T) {
 		require.Contains(f, f.rows(`SELECT error FROM postrider.gaps WHERE consumer = 'other'`), "have been pruned")
 	})
 }
+
+func TestEffectsGetPastPrunedHistoryOnlyFromBeforeTheirStart(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		baseline, err := outbox.Encode(copied{"1"})
+		require.NoError(f, err)
+		baseline.OccurredAt = time.Now().Add(-time.Hour)
+		news := f.logged(pageStream("a"), typed{"1"}, baseline, typed{"3"})[2]
+		f.exec(`DELETE FROM postrider.messages WHERE version = 1`)
+		var o outside
+		for name, start := range map[string]consumer.Start{"all": consumer.FromBeginning(), "recent": consumer.From(time.Now().Add(-time.Minute))} {
+			c := f.consumer(consumer.Config{Name: name, Start: start, Archive: f.store}, o.effect(f, nil))
+			f.publish(c, news)
+			f.skipTheWait()
+			f.drain(c)
+		}
+		f.is(news.ID, o.called)
+		require.Equal(f, "all", f.rows(`SELECT consumer FROM postrider.gaps`))
+	})
+}

@@ -54,7 +54,7 @@ func (tx *Tx) QueryContext(ctx context.Context, query string, args ...any) (*sql
 	if err := check(query); err != nil {
 		return nil, err
 	}
-	rows, err := tx.tx.QueryContext(ctx, query, args...) //nolint:rowserrcheck // they are the caller's
+	rows, err := tx.tx.QueryContext(ctx, query, args...)
 	if err == nil {
 		tx.closeLater(rows.Close)
 	}
