@@ -11,6 +11,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/internal/testdb"
 	"github.com/postrider/postrider/outbox"
 	"github.com/postrider/postrider/relay"
@@ -275,5 +276,40 @@ func TestWrongNumberOfResultsCountsNothingAsSent(t *testing.T) {
 		r, _ := start(t, store, quick(), to(outbox.SinkFunc(func(context.Context, []outbox.Message) []error { return []error{nil} })))
 		testdb.WaitFor(t, "the complaint", func() bool { return r.Ready() != nil && strings.Contains(r.Ready().Error(), "1 results for 3") })
 		require.True(t, routeHas(t, store, `position = 0 AND sent = 0`))
+	})
+}
+
+func TestSinkThatNeverReturnsIsNotReady(t *testing.T) {
+	each(t, func(t *testing.T, store *outbox.Store) {
+		write(t, store, "a")
+		released := make(chan struct{})
+		defer close(released)
+		config := quick()
+		config.PublishTimeout = time.Millisecond
+		start(t, store, config, to(outbox.SinkFunc(func(context.Context, []outbox.Message) []error {
+			<-released
+			return nil
+		})))
+		waitForRoute(t, store, `error LIKE '%has not returned%'`)
+	})
+}
+
+func TestTombstoneBlanksWhatIsHeldBeforeIt(t *testing.T) {
+	each(t, func(t *testing.T, store *outbox.Store) {
+		write(t, store, "aa")
+		s := newSink(t)
+		s.fail(errTooBig)
+		require.ErrorIs(t, drain(t, store, quick(), to(s)), relay.ErrHeld)
+
+		// This leaves the held rows as an erasure does that commits just before them.
+		testdb.Append(t, store, stream("a"), outbox.Raw{Type: "erased"})
+		exec(t, store, `UPDATE postrider.messages SET flags = $1, payload = $2`, sqldb.FlagErased, []byte{})
+		s.heal()
+		require.NoError(t, drain(t, store, quick(), to(s)))
+		require.Equal(t, []string{"a1", "a2", "a3"}, s.names())
+		for _, m := range s.messages() {
+			require.True(t, m.Erased)
+			require.Empty(t, m.Payload)
+		}
 	})
 }

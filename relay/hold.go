@@ -43,8 +43,24 @@ func (t *term) hold(holds []held.Hold) bool {
 	if len(holds) == 0 {
 		return true
 	}
+	// What a tombstone follows may have been read just before it was erased.
+	var tombstones []*outbox.Message
+	var erased []string
+	for _, h := range holds {
+		if h.Message.Erased && h.Reason == held.Behind {
+			tombstones, erased = append(tombstones, h.Message), append(erased, held.Lane(h.Message))
+		}
+	}
 	t.holding = true
-	return t.write(func(tx *sqldb.Tx) error { return t.owner.Put(tx, holds) })
+	return t.write(func(tx *sqldb.Tx) error {
+		if err := t.owner.Erase(tx, tombstones); err != nil {
+			return err
+		}
+		if _, err := t.owner.Wake(tx, slices.Compact(slices.Sorted(slices.Values(erased)))); err != nil {
+			return err
+		}
+		return t.owner.Put(tx, holds)
+	})
 }
 
 // splitHeld returns the messages that may be sent, and holds for those that

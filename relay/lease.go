@@ -85,6 +85,9 @@ func (r *runner) acquire(ctx context.Context) (l lease, err error) {
 	case paused:
 		return l, errPaused
 	case free:
+		// A stop must not cut the commit short, or nobody would know to free the lease.
+		ctx, cancel := outlive(ctx, resignTimeout)
+		defer cancel()
 		err = r.db.Update(ctx, func(tx *sqldb.Tx) error {
 			if err := tx.Guard(r.config.Lease); err != nil {
 				return err

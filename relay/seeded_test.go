@@ -99,24 +99,32 @@ func runSeeded(t *testing.T, store *outbox.Store, s *sink, between func()) (faul
 		done <- writeAtRandom(t.Context(), store, *seed, *transactions, func(id string) { committed.Store(id, true) })
 	}()
 	random, flakes := rand.New(rand.NewPCG(*seed, 100)), rand.New(rand.NewPCG(*seed, 101))
-	s.play(func(context.Context, *outbox.Message) error {
-		if flakes.IntN(30) == 0 {
-			return []error{errDown, errPoison, errTooBig}[flakes.IntN(3)]
-		}
-		return nil
-	})
 	restarts := 0
-	for ; len(done) == 0; restarts++ {
+	for ; len(done) == 0 || restarts < 15; restarts++ {
 		config := batchesOf(1 + random.IntN(40))
 		config.ShutdownTimeout = []time.Duration{1, time.Minute}[random.IntN(2)]
-		goal := s.distinct() + 1 + random.IntN(40)
-		_, stop := start(t, store, config, to(s))
+		ctx, cancel := context.WithCancel(t.Context())
+		left, crash := 1+random.IntN(40), random.IntN(3) == 0
+		s.play(func(context.Context, *outbox.Message) error {
+			if left--; left == 0 {
+				if crash { // none of its later writes count
+					exec(t, store, `UPDATE postrider.routes SET leader = 'crashed'`)
+				}
+				cancel()
+			}
+			if flakes.IntN(30) == 0 {
+				return []error{errDown, errPoison, errTooBig}[flakes.IntN(3)]
+			}
+			return nil
+		})
+		r := newRelay(t, store, config, to(s))
+		ended := outcome(t, func(context.Context) error { return r.Run(ctx) })
 		testdb.WaitFor(t, "progress", func() bool {
 			requestRetry(t, store, 0)
-			return s.distinct() >= goal || len(done) > 0
+			return ctx.Err() != nil || len(done) > 0 && s.distinct() == column[int](t, store, `SELECT count(*) FROM postrider.messages`)[0]
 		})
-		stop()
-		// A relay that is stopped as it takes the lease may leave that to lapse.
+		cancel()
+		require.NoError(t, ended())
 		exec(t, store, `UPDATE postrider.routes SET lease_until = 0`)
 		between()
 	}

@@ -18,6 +18,7 @@ var (
 	errNotReached = errors.New("an earlier message of the stream was not accepted")
 	// errOutOfTime is the result of a message that a slow but working sink did not get to.
 	errOutOfTime = errors.New("the sink ran out of time")
+	errOverdue   = errors.New("the sink has not returned, long after its time was up")
 )
 
 // send offers messages to the sink once, keeping each stream in order. It returns
@@ -95,7 +96,11 @@ func (t *term) publish(batch []outbox.Message) []error {
 	ctx, cancel := context.WithTimeout(t.working, t.config.PublishTimeout)
 	defer cancel()
 	measured := telemetry.Send(ctx, t.Name, batch)
+	overdue := time.AfterFunc(2*t.config.PublishTimeout, func() { t.health.report(partSink, errOverdue) })
 	results := t.Sink.Publish(ctx, batch)
+	if !overdue.Stop() {
+		t.health.report(partSink, nil)
+	}
 	measured(results)
 	if len(results) != 0 && len(results) != len(batch) {
 		return outbox.FailAll(len(batch), outbox.Unavailable(fmt.Errorf("the sink gave %d results for %d messages", len(results), len(batch)), 0))

@@ -42,11 +42,10 @@ type term struct {
 func (r *runner) lead(ctx context.Context, l lease) error {
 	t := &term{runner: r, lease: l, probed: map[string]bool{}}
 	t.running, t.stop = context.WithCancelCause(ctx)
-	t.working, t.stopWork = context.WithCancel(context.WithoutCancel(ctx))
+	t.working, t.stopWork = outlive(t.running, r.config.ShutdownTimeout)
 
 	var helpers sync.WaitGroup
 	helpers.Go(t.keepLease)
-	helpers.Go(t.boundShutdown)
 	err := t.checkLog()
 	if err == nil {
 		r.log.Info("leading", "epoch", l.epoch, "position", l.cursor.Position())
@@ -69,10 +68,17 @@ func (t *term) abandon(cause error) {
 	t.stopWork()
 }
 
-func (t *term) boundShutdown() {
-	<-t.running.Done()
-	retry.Sleep(t.working, t.config.ShutdownTimeout)
-	t.stopWork()
+// outlive returns a context that ends some time after its parent.
+func outlive(parent context.Context, grace time.Duration) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancel(context.WithoutCancel(parent))
+	forget := context.AfterFunc(parent, func() {
+		retry.Sleep(ctx, grace)
+		cancel()
+	})
+	return ctx, func() {
+		forget()
+		cancel()
+	}
 }
 
 // write runs a fenced transaction until it commits, or the term is abandoned.
