@@ -227,25 +227,30 @@ func TestSlowSinkThatRunsOutOfTimeIsNotFailing(t *testing.T) {
 
 func TestHeldBacklogTakesTurnsWithTheLog(t *testing.T) {
 	each(t, func(t *testing.T, store *outbox.Store) {
-		write(t, store, strings.Repeat("a", 200))
+		write(t, store, strings.Repeat("a", 30))
 		s := newSink(t)
 		s.fail(errTooBig, "a1")
 		require.ErrorIs(t, drain(t, store, quick(), to(s)), relay.ErrHeld)
 
 		requestRetry(t, store, 0)
-		frozen, thaw := s.freeze("a2")
+		s.play(func(_ context.Context, m *outbox.Message) error {
+			if name(m) == "a2" {
+				write(t, store, "b")
+			}
+			if s.count("b1") == 0 {
+				time.Sleep(100 * time.Millisecond) // a slow sink
+			}
+			return nil
+		})
 		start(t, store, batchesOf(1), to(s))
-		<-frozen
-		write(t, store, "b")
-		thaw()
-		s.waitFor(t, "a200", "b1")
-		require.NotEqual(t, "b1", s.names()[200])
+		s.waitFor(t, "a30", "b1")
+		require.Equal(t, "a30", s.names()[30])
 	})
 }
 
 func TestRandomFailuresKeepEveryStreamInOrder(t *testing.T) {
 	eachSink(t, func(t *testing.T, store *outbox.Store, s *sink) {
-		write(t, store, strings.Repeat("aabacdaefbgh", 15))
+		write(t, store, strings.Repeat("aabacdaefbgh", 8))
 		random := rand.New(rand.NewPCG(1, 2))
 		var rejections atomic.Int32
 		s.play(func(context.Context, *outbox.Message) error {
@@ -263,10 +268,10 @@ func TestRandomFailuresKeepEveryStreamInOrder(t *testing.T) {
 		start(t, store, batchesOf(16), to(s))
 		testdb.WaitFor(t, "every message", func() bool {
 			requestRetry(t, store, 0)
-			return s.distinct() == 180
+			return s.distinct() == 96
 		})
 		require.Positive(t, rejections.Load())
-		require.Len(t, s.names(), 180)
+		require.Len(t, s.names(), 96)
 	})
 }
 

@@ -305,7 +305,7 @@ func waitForHeld(t *testing.T, store *outbox.Store, want ...string) {
 
 func requestRetry(t *testing.T, store *outbox.Store, delay time.Duration) {
 	t.Helper()
-	for _, seq := range column[int64](t, store, `SELECT seq FROM postrider.held WHERE reason <> 'behind'`) {
+	for _, seq := range column[int64](t, store, `SELECT seq FROM postrider.held WHERE reason = 'rejected' OR next_try > {now}`) {
 		require.NoError(t, sqldb.Of(store).Update(t.Context(), func(tx *sqldb.Tx) error {
 			_, err := held.RequestRetry(tx, []int64{seq}, delay, 0)
 			return err

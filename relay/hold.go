@@ -19,6 +19,9 @@ const (
 	// restFactor times the length of a failed try must pass before the next, so
 	// that a message on which the sink hangs leaves most of the time to others.
 	restFactor = 4
+	// holdBytes keeps a write of held messages well within a lease, which cannot
+	// be renewed meanwhile. An envelope takes about envelopeBytes.
+	holdBytes, envelopeBytes = 256 << 10, 400
 )
 
 // holdFailed returns the hold for a lane's first message after one more failure.
@@ -40,27 +43,37 @@ func (t *term) holdFailed(m *outbox.Message, err error, attempts int) held.Hold 
 // hold stores messages ahead of the cursor. If their batch is read again after a
 // crash, they are found to be held already.
 func (t *term) hold(holds []held.Hold) bool {
-	if len(holds) == 0 {
-		return true
+	for len(holds) > 0 {
+		n := 0
+		for size := 0; n < len(holds) && size < holdBytes; n++ {
+			size += len(holds[n].Message.Payload) + envelopeBytes
+		}
+		t.holding = true
+		if !t.write(func(tx *sqldb.Tx) error { return t.put(tx, holds[:n]) }) {
+			return false
+		}
+		holds = holds[n:]
 	}
-	// What a tombstone follows may have been read just before it was erased.
+	return true
+}
+
+// put also blanks what a tombstone follows, which may have been read just before
+// it was erased and held just after.
+func (t *term) put(tx *sqldb.Tx, holds []held.Hold) error {
 	var tombstones []*outbox.Message
-	var erased []string
+	erased := map[string]bool{}
 	for _, h := range holds {
 		if h.Message.Erased && h.Reason == held.Behind {
-			tombstones, erased = append(tombstones, h.Message), append(erased, held.Lane(h.Message))
+			tombstones, erased[held.Lane(h.Message)] = append(tombstones, h.Message), true
 		}
 	}
-	t.holding = true
-	return t.write(func(tx *sqldb.Tx) error {
-		if err := t.owner.Erase(tx, tombstones); err != nil {
-			return err
-		}
-		if _, err := t.owner.Wake(tx, slices.Compact(slices.Sorted(slices.Values(erased)))); err != nil {
-			return err
-		}
-		return t.owner.Put(tx, holds)
-	})
+	if err := t.owner.Erase(tx, tombstones); err != nil {
+		return err
+	}
+	if _, err := t.owner.Wake(tx, slices.Collect(maps.Keys(erased))); err != nil {
+		return err
+	}
+	return t.owner.Put(tx, holds)
 }
 
 // splitHeld returns the messages that may be sent, and holds for those that

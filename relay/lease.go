@@ -110,7 +110,7 @@ func (r *runner) acquire(ctx context.Context) (l lease, err error) {
 // fenced runs fn in a transaction that commits only while this term's epoch
 // stands, and renews the lease with it.
 func (t *term) fenced(ctx context.Context, fn func(*sqldb.Tx) error) error {
-	return t.db.Update(ctx, func(tx *sqldb.Tx) error {
+	err := t.db.Update(ctx, func(tx *sqldb.Tx) error {
 		if err := tx.Guard(t.config.Lease); err != nil {
 			return err
 		}
@@ -129,20 +129,21 @@ func (t *term) fenced(ctx context.Context, fn func(*sqldb.Tx) error) error {
 		}
 		return fn(tx)
 	})
+	if err == nil {
+		t.lapse.Reset(t.config.Lease)
+	}
+	return err
 }
 
-// keepLease renews the lease, and abandons the term if it cannot for a whole lease.
+// lapsed ends a term that has had no write commit for a whole lease.
+func (t *term) lapsed() {
+	t.health.report(partLease, errLapsed)
+	t.abandon(errLapsed)
+}
+
 func (t *term) keepLease() {
-	lapse := time.AfterFunc(t.config.Lease, func() {
-		t.health.report(partLease, errLapsed)
-		t.abandon(errLapsed)
-	})
-	defer lapse.Stop()
 	for retry.Sleep(t.working, min(t.config.Lease/3, time.Second)) {
 		err := t.fenced(t.working, func(*sqldb.Tx) error { return nil })
-		if err == nil {
-			lapse.Reset(t.config.Lease)
-		}
 		if t.working.Err() == nil {
 			t.health.report(partLease, err)
 		}

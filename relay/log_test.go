@@ -158,21 +158,23 @@ func TestRouteCrossesPrunedHistoryOnlyIfTold(t *testing.T) {
 
 func TestBatchesAreBoundedInBytes(t *testing.T) {
 	each(t, func(t *testing.T, store *outbox.Store) {
-		const size = 512 << 10
+		const size = 64 << 10
+		config := quick()
+		config.BatchBytes = 6 * size
 		large := outbox.Raw{Type: "blob", Payload: bytes.Repeat([]byte("x"), size)}
 		testdb.Append(t, store, stream("a"), slices.Repeat([]outbox.Event{large}, 20)...)
 		fromLog, fromHeld := newSink(t), newSink(t)
 		fromLog.ordered, fromHeld.ordered = true, true
 		fromHeld.fail(errTooBig)
 		routes := []relay.Route{to(fromLog), {Name: "held", Sink: fromHeld}}
-		require.ErrorIs(t, drain(t, store, quick(), routes...), relay.ErrHeld)
+		require.ErrorIs(t, drain(t, store, config, routes...), relay.ErrHeld)
 		fromHeld.heal()
 		requestRetry(t, store, 0)
-		require.NoError(t, drain(t, store, quick(), routes...))
+		require.NoError(t, drain(t, store, config, routes...))
 		for _, s := range []*sink{fromLog, fromHeld} {
 			require.Equal(t, 20, s.distinct())
 			for _, batch := range s.batches {
-				require.LessOrEqual(t, len(batch)*size, outbox.DefaultBatchBytes)
+				require.LessOrEqual(t, len(batch)*size, config.BatchBytes)
 			}
 		}
 	})

@@ -23,10 +23,13 @@ var (
 	transactions = flag.Int("transactions", 60, "transactions for each random writer")
 )
 
-// writeAtRandom runs eight writers until each has made n transactions or ctx ends,
+// writeAtRandom runs writers until each has made n transactions or ctx ends,
 // and calls committed with the id of each event that they commit.
 func writeAtRandom(ctx context.Context, store *outbox.Store, seed uint64, n int, committed func(id string)) error {
 	errs := make([]error, 8)
+	if store.Dialect() == outbox.SQLite {
+		errs = errs[:2] // more would only queue for its one lock, and starve
+	}
 	var writers sync.WaitGroup
 	for w := range errs {
 		writers.Go(func() {

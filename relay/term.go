@@ -23,6 +23,7 @@ type term struct {
 	running, working context.Context
 	stop             context.CancelCauseFunc
 	stopWork         context.CancelFunc
+	lapse            *time.Timer
 
 	accepted int64 // messages that the sink has accepted in this term
 	counted  int64 // those of them that routes.sent includes
@@ -43,6 +44,8 @@ func (r *runner) lead(ctx context.Context, l lease) error {
 	t := &term{runner: r, lease: l, probed: map[string]bool{}}
 	t.running, t.stop = context.WithCancelCause(ctx)
 	t.working, t.stopWork = outlive(t.running, r.config.ShutdownTimeout)
+	t.lapse = time.AfterFunc(r.config.Lease, t.lapsed)
+	defer t.lapse.Stop()
 
 	var helpers sync.WaitGroup
 	helpers.Go(t.keepLease)
