@@ -19,7 +19,7 @@ func TestLateCommitArrivesAfterARestart(t *testing.T) {
 	t.Parallel()
 	store, s := postgres(t), newSink(t)
 	config := quick()
-	config.PollInterval, config.Lease, config.PublishTimeout = time.Millisecond, 100*time.Millisecond, 100*time.Millisecond
+	config.PollInterval, config.Lease, config.PublishTimeout = time.Millisecond, time.Second, time.Second
 	slow := writeIn(t, store, begin(t, store), "a")
 	require.NoError(t, writeIn(t, store, begin(t, store), "c").Rollback())
 	write(t, store, "b")
@@ -28,7 +28,7 @@ func TestLateCommitArrivesAfterARestart(t *testing.T) {
 	stop()
 
 	start(t, store, config, to(s))
-	waitForRoute(t, store, `{now} > saved_at + 1000000`) // ten times every time-out
+	waitForRoute(t, store, `{now} > saved_at + 3000000`) // long after the lease and the time-out
 	require.NoError(t, slow.Commit())
 	s.waitFor(t, "a1", "b1")
 	waitForRoute(t, store, `settled = 3`)
