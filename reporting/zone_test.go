@@ -11,7 +11,6 @@ import (
 	"github.com/postrider/postrider/consumer"
 	"github.com/postrider/postrider/internal/testdb"
 	"github.com/postrider/postrider/outbox"
-	"github.com/postrider/postrider/relay"
 	"github.com/postrider/postrider/reporting"
 )
 
@@ -61,11 +60,10 @@ func TestZonesAndNanosecondsChangeNoRow(t *testing.T) {
 		require.NoError(t, err)
 		require.Equal(t, []reporting.Day{{Tenant: "acme", Date: "2026-03-01", Opened: 1, Closed: 1}}, days)
 
-		replay := newRig(t, r.newURL)
-		replay.states = r.states
-		replay.run(replay.Reports, relay.Source(r.store, relay.Config{Logger: r.config().Logger}, relay.Route{Name: "replay"}))
-		replay.await(last(other))
-		replay.requireSettled(last(edge), last(other))
+		rebuilt, err := r.process(func(c *consumer.Config) { c.Archive = r.store }).Rebuild(t.Context(), consumer.RebuildOptions{})
+		require.NoError(t, err)
+		require.Zero(t, rebuilt.Differences())
+		r.requireSettled(last(edge), last(other))
 	})
 }
 

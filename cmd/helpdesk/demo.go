@@ -23,12 +23,14 @@ import (
 )
 
 type demo struct {
-	count uint
-	seed  uint64
+	count   uint
+	seed    uint64
+	serving bool
 
 	out io.Writer
 	// The stores are the same one if --db is given.
 	ticketsStore, reportingStore *outbox.Store
+	dir                          string // of the temporary files, if any
 	traffic
 }
 
@@ -56,37 +58,40 @@ whose names start with "demo-". It exits with 0 only if the report matches the t
 			if err := d.tickets.Migrate(cmd.Context()); err != nil {
 				return err
 			}
+			if d.serving {
+				return d.serve(cmd.Context())
+			}
 			return d.run(cmd.Context())
 		},
 	}
 	cmd.Flags().UintVar(&d.count, "tickets", 400, "how many tickets to open")
 	cmd.Flags().Uint64Var(&d.seed, "seed", 1, "seed of the tickets' lives and of the disorder")
+	cmd.Flags().BoolVar(&d.serving, "serve", false, "keep traffic flowing, with planted failures for an operator to find")
 	return cmd
 }
 
 func (d *demo) openStores(db cli.Database) (closeAll func(), err error) {
-	var dir string
 	closeAll = func() {
 		for _, store := range []*outbox.Store{d.ticketsStore, d.reportingStore} {
 			if store != nil {
 				_ = store.Close()
 			}
 		}
-		_ = os.RemoveAll(dir)
+		_ = os.RemoveAll(d.dir)
 	}
 	if db.URL != "" {
 		d.ticketsStore, err = db.Open()
 		d.reportingStore = d.ticketsStore
 		return closeAll, err
 	}
-	if dir, err = os.MkdirTemp("", "helpdesk-"); err != nil {
+	if d.dir, err = os.MkdirTemp("", "helpdesk-"); err != nil {
 		return closeAll, err
 	}
-	db.URL = "sqlite:" + filepath.Join(dir, "tickets.db")
+	db.URL = "sqlite:" + filepath.Join(d.dir, "tickets.db")
 	if d.ticketsStore, err = db.Open(); err != nil {
 		return closeAll, err
 	}
-	db.URL = "sqlite:" + filepath.Join(dir, "reporting.db")
+	db.URL = "sqlite:" + filepath.Join(d.dir, "reporting.db")
 	d.reportingStore, err = db.Open()
 	return closeAll, err
 }
@@ -142,13 +147,19 @@ func (d *demo) run(ctx context.Context) error {
 }
 
 func (d *demo) drain(ctx context.Context, sink outbox.Sink) error {
-	streams := outbox.Selection{Tenants: demoTenants, StreamTypes: []string{tickets.StreamType}}
-	config := relay.Config{Logger: slog.New(warningsOnly{slog.Default().Handler()})}
-	r, err := relay.New(d.ticketsStore, config, relay.Route{Name: "demo", Streams: streams, Sink: sink})
+	r, err := d.relay(demoRoute(sink))
 	if err != nil {
 		return err
 	}
 	return r.Drain(ctx)
+}
+
+func (d *demo) relay(routes ...relay.Route) (*relay.Relay, error) {
+	return relay.New(d.ticketsStore, relay.Config{Logger: slog.New(warningsOnly{slog.Default().Handler()})}, routes...)
+}
+
+func demoRoute(sink outbox.Sink) relay.Route {
+	return relay.Route{Name: "demo", Streams: outbox.Selection{Tenants: demoTenants, StreamTypes: []string{tickets.StreamType}}, Sink: sink}
 }
 
 // warningsOnly keeps the relay's routine news out of the demo's output.
