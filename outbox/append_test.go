@@ -169,7 +169,10 @@ func TestASequenceBehindTheLogFailsTheAppendAndNamesTheRemedy(t *testing.T) {
 	require.NoError(t, pending(t, store, order(1), named("leaves position 1 free")).Rollback())
 	testdb.Append(t, store, order(1), named("a"))
 	run(t, store.DB(), `ALTER SEQUENCE postrider.positions RESTART`)
-	_, err := store.Append(t.Context(), begin(t, store), order(2), outbox.NewStream, named("behind every reader"))
+	_, err := store.Append(t.Context(), begin(t, store, serializable), order(2), outbox.NewStream, named("behind every reader"))
+	require.ErrorContains(t, err, "sequence is behind the log")
+	run(t, store.DB(), `ALTER SEQUENCE postrider.positions RESTART`)
+	_, err = store.Append(t.Context(), begin(t, store), order(2), outbox.NewStream, named("behind every reader"))
 	require.ErrorContains(t, err, "sequence is behind the log")
 
 	_, remedy, _ := strings.Cut(err.Error(), "run: ")

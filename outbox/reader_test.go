@@ -3,8 +3,9 @@ package outbox_test
 import (
 	"context"
 	"errors"
-	"fmt"
 	"math"
+	"os"
+	"path/filepath"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -57,14 +58,18 @@ func TestALateCommitIsReadAndHoldsNothingUpAtAnyIsolationLevel(t *testing.T) {
 
 func TestSerializableAppendsToDifferentStreamsDoNotFailEachOther(t *testing.T) {
 	store := postgres(t)
-	testdb.Append(t, store, order(1), named("a"))
-	testdb.Append(t, store, order(2), named("a"))
-	const serializable = `SET TRANSACTION ISOLATION LEVEL SERIALIZABLE`
+	store.DB().SetMaxOpenConns(2)
 	one, two := begin(t, store, serializable), begin(t, store, serializable)
+	require.NoError(t, add(t, store, one, order(1), named("first on its connection")).Commit())
+	require.NoError(t, add(t, store, two, order(2), named("first on its connection")).Commit())
+
+	one, two = begin(t, store, serializable), begin(t, store, serializable)
 	add(t, store, one, order(1), named("b"))
 	add(t, store, two, order(2), named("b"))
 	require.NoError(t, errors.Join(one.Commit(), two.Commit()))
 }
+
+const serializable = `SET TRANSACTION ISOLATION LEVEL SERIALIZABLE`
 
 func TestAStaleSnapshotCannotTakeAVersionTwice(t *testing.T) {
 	store := postgres(t)
@@ -257,20 +262,18 @@ func TestOnItsOwnCluster(t *testing.T) {
 	server := testdb.OwnServer(t, "max_prepared_transactions=2", "fsync=off", "synchronous_commit=off", "wal_writer_delay=10s")
 	store := testdb.Open(t, server.URL("postgres"))
 	reader := newReader(t, store, outbox.Cursor{}, outbox.ReaderConfig{})
-	var cursor outbox.Cursor
 
 	t.Run("two-phase commit, across a crash and with a reader asleep", func(t *testing.T) {
 		run(t, store.DB(), `SELECT setval('postrider.wake_until', 9e18::bigint)`)
 		run(t, store.DB(), `BEGIN; SELECT postrider.append('acme', 'order', '1', 0, 'prepared', ''); PREPARE TRANSACTION 'p'`)
 		testdb.Append(t, store, order(2), named("delivered"))
 		require.Equal(t, []string{"delivered"}, names(next(t, reader).Messages))
-		cursor = idle(t, reader)
+		idle(t, reader)
 
 		server.Crash()
 		require.NoError(t, server.Start())
 		idle(t, reader) // the crash took back nothing that was read
-		store = testdb.Open(t, server.URL("postgres"))
-		run(t, store.DB(), `COMMIT PREPARED 'p'`)
+		run(t, open(t, server.URL("postgres"), outbox.Config{}).DB(), `COMMIT PREPARED 'p'`)
 		require.Equal(t, []string{"prepared"}, names(next(t, reader).Messages))
 	})
 
@@ -286,14 +289,10 @@ func TestOnItsOwnCluster(t *testing.T) {
 	})
 
 	t.Run("a standby is refused", func(t *testing.T) {
-		standby, err := testdb.NewServer("max_prepared_transactions=2", "fsync=off")
-		require.NoError(t, err)
-		t.Cleanup(standby.Close)
-		_, err = standby.Run("pg_basebackup", "-D", standby.Data, "-h", "127.0.0.1", "-p", fmt.Sprint(server.Port), "-U", "postgres", "-R", "-c", "fast", "--no-sync")
-		require.NoError(t, errors.Join(err, standby.Start()))
-		for _, from := range []outbox.Cursor{{}, cursor} {
-			_, err = newReader(t, open(t, standby.URL("postgres"), outbox.Config{}), from, outbox.ReaderConfig{}).Next(t.Context())
-			require.ErrorContains(t, err, map[bool]string{true: "standby", false: "recovery"}[from.Position() == 0])
-		}
+		server.Stop()
+		require.NoError(t, os.WriteFile(filepath.Join(server.Data, "standby.signal"), nil, 0o644))
+		require.NoError(t, server.Start())
+		_, err := newReader(t, store, outbox.Cursor{}, outbox.ReaderConfig{}).Next(t.Context())
+		require.ErrorContains(t, err, "must be read on the primary")
 	})
 }

@@ -77,13 +77,16 @@ func (r *Reader) askToBeWoken(ctx context.Context) {
 		return
 	}
 	span := 4 * idle.sleep
-	idle.askedUntil = time.Now().Add(span)
-	r.hint(ctx, `SELECT setval('postrider.wake_until', greatest(last_value, {now} + $1)) FROM postrider.wake_until`, span.Microseconds())
+	until := time.Now().Add(span)
+	if r.hint(ctx, `SELECT setval('postrider.wake_until', greatest(last_value, {now} + $1)) FROM postrider.wake_until`, span.Microseconds()) {
+		idle.askedUntil = until
+	}
 }
 
-// hint ignores failure: polling goes on, and the next read reports an outage.
-func (r *Reader) hint(ctx context.Context, statement string, args ...any) {
-	_, _ = r.db.Exec(ctx, statement, args...)
+// hint may fail: polling goes on, and the next read reports an outage.
+func (r *Reader) hint(ctx context.Context, statement string, args ...any) (given bool) {
+	_, err := r.db.Exec(ctx, statement, args...)
+	return err == nil
 }
 
 // Close releases the reader's share of the listening connection.

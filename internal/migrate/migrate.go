@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"path"
 	"strings"
+	"time"
 
 	"github.com/postrider/postrider/internal/sqldb"
 )
@@ -54,7 +55,24 @@ func Version(tx *sqldb.Tx) (version int, err error) {
 // Up applies the missing migrations in one transaction. It leaves a schema from
 // a newer build alone, so that old processes can start during a rolling deploy.
 func Up(ctx context.Context, db sqldb.DB) error {
-	return db.WithTimeout(0).Update(ctx, func(tx *sqldb.Tx) error {
+	// SQLite does not wait where two processes both switch a new file to WAL.
+	for deadline := time.Now().Add(5 * time.Second); ; time.Sleep(10 * time.Millisecond) {
+		if err := up(ctx, db.WithTimeout(0)); !sqldb.IsContention(err) || time.Now().After(deadline) {
+			return err
+		}
+	}
+}
+
+func up(ctx context.Context, db sqldb.DB) error {
+	// With nothing to do, a starting process need not wait for SQLite's write lock.
+	var installed int
+	if err := db.View(ctx, func(tx *sqldb.Tx) (err error) {
+		installed, err = Version(tx)
+		return err
+	}); err != nil || installed >= Latest(db) {
+		return err
+	}
+	return db.Update(ctx, func(tx *sqldb.Tx) error {
 		if err := tx.Lock("migrate"); err != nil {
 			return err
 		}

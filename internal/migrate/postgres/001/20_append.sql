@@ -40,7 +40,14 @@ BEGIN
         PERFORM set_config('synchronous_commit', 'local', true);
     END IF;
 
-    SELECT position INTO visible FROM postrider.messages ORDER BY position DESC LIMIT 1;
+    -- Serializable transactions that read the log's end would all fail each other,
+    -- so they look only until one of them has committed on this connection.
+    IF current_setting('transaction_isolation') <> 'serializable' THEN
+        SELECT position INTO visible FROM postrider.messages ORDER BY position DESC LIMIT 1;
+    ELSIF current_setting('outbox.checked_{schema}', true) IS DISTINCT FROM 'on' THEN
+        SELECT position INTO visible FROM postrider.messages ORDER BY position DESC LIMIT 1;
+        PERFORM set_config('outbox.checked_{schema}', 'on', false);
+    END IF;
     FOR i IN 1..n LOOP
         drawn := nextval('postrider.positions');
         IF drawn <= visible THEN
