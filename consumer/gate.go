@@ -59,7 +59,7 @@ func (r *round) gate(it *item) {
 		r.advance(l, it, entry)
 	case !known && !it.Erased && it.Defect == "":
 		r.wait(l, it, entry, held.Unhandled)
-	case gated && l.version == 0 && !r.canOpen(it.Message):
+	case gated && l.unopened() && !r.canOpen(it.Message):
 		r.wait(l, it, entry, held.NoBaseline)
 	case it.failure != nil:
 		r.hold(l, it, entry, r.holdFailed(it.failure, attemptsOf(entry)))
@@ -118,13 +118,10 @@ func attemptsOf(entry *held.Entry) int {
 }
 
 func (r *round) advance(l *lane, it *item, entry *held.Entry) {
-	if it.Version > l.version {
-		if l.items > 1 {
-			l.noteApplied(it.Version, it.ID)
-		}
-		l.version = it.Version
+	if l.items > 1 {
+		l.noteApplied(it.Version, it.ID)
 	}
-	l.moved = true
+	l.version, l.moved = max(l.version, it.Version), true
 	r.recorded = append(r.recorded, it)
 	r.dropEntry(l, entry)
 }
@@ -139,6 +136,7 @@ func (l *lane) noteApplied(version int64, id string) {
 func (r *round) discard(l *lane, it *item, entry *held.Entry) {
 	r.counts.Discarded++
 	r.discards = append(r.discards, entry.Discarded())
+	l.pass(it.Version)
 	r.advance(l, it, entry)
 }
 

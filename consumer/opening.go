@@ -15,7 +15,7 @@ import (
 func (r *round) openFromBaselines() error {
 	var waiting []string
 	for _, l := range r.sorted {
-		if l.version == 0 && (l.waitsOn == held.NoBaseline || len(l.front) > 0 && l.front[0].Reason == held.NoBaseline) {
+		if l.unopened() && (l.waitsOn == held.NoBaseline || len(l.front) > 0 && l.front[0].Reason == held.NoBaseline) {
 			waiting = append(waiting, l.key)
 		}
 	}
@@ -23,17 +23,25 @@ func (r *round) openFromBaselines() error {
 		return nil
 	}
 	var opened []string
+	met := map[string]bool{}
 	err := r.tx.Query(func(rows *sql.Rows) error {
 		var key string
-		var version int64
-		if err := rows.Scan(&key, &version); err != nil {
+		var first outbox.Message
+		err := rows.Scan(&key, &first.Type, &first.Version)
+		if err == nil {
+			first.Stream, err = outbox.ParseStream(key)
+		}
+		if err != nil || met[key] || !r.canOpen(&first) {
 			return err
 		}
-		r.lanes[key].jumpTo(version - 1)
-		opened = append(opened, key)
+		met[key] = true
+		if l := r.lanes[key]; first.Version > l.version+1 {
+			l.jumpTo(first.Version - 1)
+			opened = append(opened, key)
+		}
 		return nil
-	}, `SELECT lane, min(version) FROM postrider.held WHERE owner = $1 AND lane = ANY($2) AND type = ANY($3) AND version > 1 GROUP BY lane`,
-		string(r.owner), waiting, r.openingTypes())
+	}, `SELECT lane, type, min(version) FROM postrider.held WHERE owner = $1 AND lane = ANY($2) AND type = ANY($3)
+		GROUP BY lane, type ORDER BY 3`, string(r.owner), waiting, r.openingTypes())
 	if err != nil || len(opened) == 0 {
 		return err
 	}
@@ -70,7 +78,20 @@ func (c *Consumer) canStartFrom(m *outbox.Message) bool {
 	return len(handlers) > 0 && c.canOpen(m) && (!c.transactional || slices.ContainsFunc(handlers, func(h *Handler) bool { return h.inTx != nil }))
 }
 
-// jumpTo moves a lane past versions that it will never apply.
+// unopened reports whether nothing of the stream has been applied. A skip or a
+// discard moves its version, but does not open it.
+func (l *lane) unopened() bool { return l.version == l.passed }
+
+// pass moves a lane past versions that it will never apply.
+func (l *lane) pass(version int64) {
+	if l.unopened() {
+		l.passed = max(l.passed, version)
+	}
+	l.version = max(l.version, version)
+}
+
+// jumpTo is pass for a lane that was waiting for those versions.
 func (l *lane) jumpTo(version int64) {
-	l.version, l.moved, l.waitsAt, l.waitsOn = max(l.version, version), true, 0, ""
+	l.pass(version)
+	l.moved, l.waitsAt, l.waitsOn = true, 0, ""
 }

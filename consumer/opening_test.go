@@ -65,3 +65,24 @@ func TestAStreamWithNoOpeningWaitsForItsBaseline(t *testing.T) {
 		require.Equal(f, "12", f.rows(`SELECT text FROM pages WHERE id = 'a'`))
 	})
 }
+
+func TestASkipOrADiscardDoesNotOpenAStream(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		table := pagesTable().OpensWith("page.copied")
+		c := f.consumer(consumer.Config{}, consumer.Project(table, takeCopy), consumer.Project(table, addText))
+		unreadable := at("a", 1, copied{})
+		unreadable.Payload = nil
+		f.publish(c, unreadable, msg("a", 2, "2"), msg("b", 2, "2"), msg("b", 3, "3"))
+		f.discard("a1")
+		f.exec(`UPDATE postrider.gaps SET skip = 'lost', next_try = {now}`)
+		f.drain(c)
+		f.discard("b2")
+		f.drain(c)
+		f.is("", f.pages)
+		f.is("a2 no_baseline, b3 no_baseline", f.held)
+
+		f.publish(c, at("a", 3, copied{"12"}), at("b", 5, copied{"1234"}), msg("b", 6, "6"))
+		f.is("a=12, b=12346", f.pages)
+		f.is("", f.held)
+	})
+}

@@ -53,6 +53,8 @@ type lane struct {
 	// erased is the version of the last tombstone before this round, and erasing
 	// that of the last within it.
 	erased, erasing int64
+	// passed counts the first versions that it went without, as its row says and as it is now.
+	passedBefore, passed int64
 
 	// appliedIDs has the inbox's ids for versions that came again under another id.
 	appliedIDs map[int64]string
@@ -72,7 +74,7 @@ func (c *Consumer) settle(ctx context.Context, items []*item) (*round, error) {
 	}
 	r, err := c.inRound(ctx, items, nil, func(r *round) error {
 		for _, it := range items {
-			if l := r.lanes[it.laneKey]; it.opens && l.version == 0 {
+			if l := r.lanes[it.laneKey]; it.opens && l.unopened() {
 				l.jumpTo(it.Version - 1)
 			}
 			r.gate(it)
@@ -159,17 +161,18 @@ func (r *round) lockLanes() error {
 		return nil
 	}
 	var key sql.RawBytes
-	var ref, previous, written, erased int64
+	var ref, previous, written, erased, passed int64
 	return r.tx.Query(func(rows *sql.Rows) error {
-		if err := rows.Scan(&key, &ref, &previous, &written, &erased); err != nil {
+		if err := rows.Scan(&key, &ref, &previous, &written, &erased, &passed); err != nil {
 			return err
 		}
 		l := r.lanes[string(key)]
 		l.ref, l.version, l.written, l.erased = ref, previous, written, erased
+		l.passedBefore, l.passed = passed, passed
 		return nil
 	}, `INSERT INTO postrider.applied AS a (consumer, lane, version) SELECT $1, lane, version FROM {set} WHERE true
 		ON CONFLICT (consumer, lane) DO UPDATE SET previous = a.version, version = greatest(a.version, excluded.version)
-		RETURNING lane, ref, previous, version, erased`, r.config.Name, set)
+		RETURNING lane, ref, previous, version, erased, passed`, r.config.Name, set)
 }
 
 // lockLoose locks the messages with no stream that two processes might take from
@@ -185,17 +188,18 @@ func (r *round) lockLoose() error {
 }
 
 func (r *round) writeVersions() error {
-	set := sqldb.NewSet("lane text", "version bigint", "erased bigint")
+	set := sqldb.NewSet("lane text", "version bigint", "erased bigint", "passed bigint")
 	for _, l := range r.sorted {
-		if l.stream && (l.version != l.written || l.erasing > l.erased) {
-			set.Add(l.key, l.version, max(l.erased, l.erasing))
+		if l.stream && (l.version != l.written || l.erasing > l.erased || l.passed > l.passedBefore) {
+			set.Add(l.key, l.version, max(l.erased, l.erasing), l.passed)
 		}
 	}
 	if set.Len() == 0 {
 		return nil
 	}
-	_, err := r.tx.Exec(`INSERT INTO postrider.applied (consumer, lane, version, erased) SELECT $1, lane, version, erased FROM {set} WHERE true
-		ON CONFLICT (consumer, lane) DO UPDATE SET version = excluded.version, erased = excluded.erased`, r.config.Name, set)
+	_, err := r.tx.Exec(`INSERT INTO postrider.applied (consumer, lane, version, erased, passed)
+		SELECT $1, lane, version, erased, passed FROM {set} WHERE true
+		ON CONFLICT (consumer, lane) DO UPDATE SET version = excluded.version, erased = excluded.erased, passed = excluded.passed`, r.config.Name, set)
 	return err
 }
 

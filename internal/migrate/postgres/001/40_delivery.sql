@@ -70,6 +70,7 @@ CREATE TABLE postrider.applied (
     version  bigint NOT NULL,
     previous bigint NOT NULL DEFAULT 0,
     erased   bigint NOT NULL DEFAULT 0, -- the version of the last tombstone that has arrived
+    passed   bigint NOT NULL DEFAULT 0, -- how many of the first versions were skipped or discarded
     consumer text COLLATE "C" NOT NULL,
     lane     text COLLATE "C" NOT NULL,
     PRIMARY KEY (consumer, lane)

@@ -66,6 +66,7 @@ CREATE TABLE postrider.applied (
     version  INTEGER NOT NULL,
     previous INTEGER NOT NULL DEFAULT 0,
     erased   INTEGER NOT NULL DEFAULT 0,
+    passed   INTEGER NOT NULL DEFAULT 0,
     consumer TEXT NOT NULL,
     lane     TEXT NOT NULL,
     UNIQUE (consumer, lane)
