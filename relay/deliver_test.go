@@ -3,6 +3,7 @@ package relay_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"math/rand/v2"
 	"strings"
 	"sync/atomic"
@@ -279,7 +280,7 @@ func TestWrongNumberOfResultsCountsNothingAsSent(t *testing.T) {
 	each(t, func(t *testing.T, store *outbox.Store) {
 		write(t, store, "abc")
 		r, _ := start(t, store, quick(), to(outbox.SinkFunc(func(context.Context, []outbox.Message) []error { return []error{nil} })))
-		testdb.WaitFor(t, "the complaint", func() bool { return r.Ready() != nil && strings.Contains(r.Ready().Error(), "1 results for 3") })
+		testdb.WaitFor(t, "the complaint", func() bool { return strings.Contains(fmt.Sprint(r.Ready()), "1 results for 3") })
 		require.True(t, routeHas(t, store, `position = 0 AND sent = 0`))
 	})
 }
