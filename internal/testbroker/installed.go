@@ -111,14 +111,12 @@ func (s *Server) run(port int, env []string, program string, args ...string) (st
 	}
 }
 
-// lifeline is a pipe that closes when this process ends.
-var lifeline any
-
-// removeAtExit deletes dir after this process has ended, however it ends.
-func removeAtExit(dir string) (err error) {
-	janitor := exec.Command("sh", "-c", `trap '' INT; read -r _; sleep 1; rm -rf "$0"`, dir)
-	if lifeline, err = janitor.StdinPipe(); err != nil {
+// removeAtExit deletes the server's files after this process has ended, however
+// it ends: a shell waits for a pipe from it to close.
+func (s *Server) removeAtExit() error {
+	s.janitor = exec.Command("sh", "-c", `trap '' INT; read -r _; sleep 1; rm -rf "$0"`, s.dir)
+	if _, err := s.janitor.StdinPipe(); err != nil {
 		return err
 	}
-	return janitor.Start()
+	return s.janitor.Start()
 }

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net/url"
 	"os"
+	"os/exec"
 	"strconv"
 	"sync"
 	"testing"
@@ -32,8 +33,10 @@ const (
 const (
 	// KafkaVariable holds the URL of a real cluster for [URL] to return.
 	KafkaVariable = "POSTRIDER_TEST_KAFKA"
-	// User and Password are the account on every server that asks for one.
-	User, Password = "postrider", "pw-of-the-broker"
+	// User is the account on every server that asks for one.
+	User = "postrider"
+	// Password is that account's password.
+	Password = "pw-of-the-broker"
 )
 
 // ErrNotInstalled reports that this machine lacks a broker's program.
@@ -48,6 +51,7 @@ type Server struct {
 	advertised string // the address that Kafka gives to clients, if not its own
 	limit      int
 	stop       func()
+	janitor    *exec.Cmd // kept so that its pipe stays open
 }
 
 // Start starts a broker outside a test. The caller closes it.
@@ -83,7 +87,7 @@ var sharedRabbitMQ = sync.OnceValues(func() (*Server, error) {
 	if err != nil {
 		return nil, err
 	}
-	return s, removeAtExit(s.dir)
+	return s, s.removeAtExit()
 })
 
 // Get returns a running broker. RabbitMQ is slow to boot, so a test binary
