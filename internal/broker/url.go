@@ -48,7 +48,7 @@ func ParseURL(text string, defaultPorts map[string]string) (*URL, error) {
 	u.User, u.Path = parsed.User, strings.TrimPrefix(parsed.Path, "/")
 	for host := range strings.SplitSeq(rest[start:end], ",") {
 		parsed, err := url.Parse("//" + strings.TrimSpace(host))
-		if err != nil || parsed.Hostname() == "" {
+		if err != nil || parsed.Hostname() == "" || strings.ContainsAny(parsed.Hostname(), "[]") {
 			return nil, errors.New("the URL needs a host, or several with commas between, each as HOST or HOST:PORT")
 		}
 		port := parsed.Port()

@@ -79,6 +79,7 @@ func TestPEMFilesAsWindowsSavesThem(t *testing.T) {
 func FuzzParseURL(f *testing.F) {
 	f.Add("me:pw@a,[::1]:2/v?n=1")
 	f.Add("@,?&=")
+	f.Add("]0")
 	f.Fuzz(func(t *testing.T, rest string) {
 		if u, err := broker.ParseURL("x://"+rest, map[string]string{"x": "7"}); err == nil {
 			require.NotEmpty(t, u.Hosts)
