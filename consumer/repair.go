@@ -5,16 +5,14 @@ import (
 	"context"
 	"database/sql"
 	"errors"
+	"fmt"
 
 	"github.com/postrider/postrider/internal/held"
 	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/outbox"
 )
 
-var (
-	errNotInArchive = errors.New("the archive does not have the missing versions")
-	errPruned       = errors.New("the missing versions have been pruned from the archive, and no baseline can stand in for them")
-)
+var errNotInArchive = errors.New("the archive does not have the missing versions")
 
 // workOffGaps repairs or skips the gaps that are due.
 func (c *Consumer) workOffGaps(ctx context.Context) error {
@@ -78,24 +76,22 @@ func (c *Consumer) repair(ctx context.Context, spans []outbox.Span) error {
 		failed = cmp.Or(c.repairFromBaselines(ctx, spans, gone), failed)
 	}
 
+	lanes, causes := make([]string, len(spans)), sqldb.NewSet("gap text", "cause text")
+	for i, span := range spans {
+		cause := held.ErrorText(cmp.Or(failed, errNotInArchive))
+		if head, ok := gone[span.Stream]; ok {
+			cause = fmt.Sprintf("the missing versions have been pruned: the archive has nothing before version %d, and no baseline can stand in for them", head.Oldest)
+		}
+		lanes[i] = span.String()
+		causes.Add(lanes[i], cause)
+	}
 	// The gaps' rows are taken in no order, so those that a round has are left out.
-	lanesByCause := map[string][]string{}
-	for _, span := range spans {
-		cause := cmp.Or(failed, errNotInArchive)
-		if _, ok := gone[span.Stream]; ok {
-			cause = errPruned
-		}
-		text := held.ErrorText(cause)
-		lanesByCause[text] = append(lanesByCause[text], span.String())
+	left, err := c.db.Exec(ctx, `UPDATE postrider.gaps SET error = cause FROM {set} WHERE consumer = $1 AND lane = gap AND attempts > 0
+		AND gap IN (SELECT lane FROM postrider.gaps WHERE consumer = $1 AND lane = ANY($2) FOR UPDATE SKIP LOCKED)`, c.config.Name, lanes, causes)
+	if failed == nil && left > 0 {
+		c.log.Warn("gaps cannot be repaired", "streams", left)
 	}
-	for cause, lanes := range lanesByCause {
-		left, err := c.db.Exec(ctx, `UPDATE postrider.gaps SET error = $3 WHERE consumer = $1 AND attempts > 0 AND lane IN (
-			SELECT lane FROM postrider.gaps WHERE consumer = $1 AND lane = ANY($2) FOR UPDATE SKIP LOCKED)`, c.config.Name, lanes, cause)
-		if failed = cmp.Or(failed, err); failed == nil && left > 0 {
-			c.log.Warn("gaps cannot be repaired", "streams", left, "cause", cause)
-		}
-	}
-	return failed
+	return cmp.Or(failed, err)
 }
 
 // repairFromBaselines gets past pruned history where nothing is lost by that: to
