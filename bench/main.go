@@ -1,0 +1,89 @@
+// Command bench measures Postrider on its defaults beside Watermill, on servers
+// that it starts itself. No rate is reported until every message is known to
+// have arrived, in order.
+//
+//	go run ./bench [-quick] [-check] [NAME…]
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/signal"
+	"slices"
+)
+
+type benchmark struct {
+	name, about string
+	run         func(*lab)
+}
+
+var benchmarks = []benchmark{
+	{"append", "business transactions with one append, from 16 writers", benchAppend},
+	{"relay", "a backlog to a sink that only checks it", benchRelay},
+	{"nats", "a backlog to JetStream, and back", benchNATS},
+	{"kafka", "a backlog to the Kafka protocol, and back", benchKafka},
+	{"rabbitmq", "a backlog to a quorum queue, and back", benchRabbitMQ},
+	{"project", "a backlog into a projection, with inbox and version check", benchProject},
+	{"latency", "from a write to the sink, at 40 a second", benchLatency},
+	{"streams", "the relay, with a stream for each message", benchStreams},
+	{"payload", "the relay, with 16 KB payloads", benchPayload},
+	{"hot", "the relay and a projection, with one stream", benchHot},
+	{"backlog", "the relay process and status, with ten times the backlog", benchBacklog},
+	{"rebuild", "a rebuild beside the live projection", benchRebuild},
+	{"snapshot", "loading a short and a long aggregate", benchSnapshot},
+	{"idle", "a relay and a consumer with nothing to do", benchIdle},
+	{"helpdesk", "from a ticket command to its report row", benchHelpdesk},
+	{"trouble", "poison, held messages, gaps, holes and effects, at two sizes", benchTrouble},
+	{"history", "append, export, import, backfill, prune and erase, at two sizes", benchHistory},
+}
+
+func main() {
+	quick := flag.Bool("quick", false, "use small inputs, so that any one benchmark ends within a minute")
+	check := flag.Bool("check", false, "exit with status 3 if a target is missed")
+	flag.Usage = func() {
+		fmt.Fprintln(os.Stderr, "Usage: go run ./bench [-quick] [-check] [NAME…]")
+		flag.PrintDefaults()
+		for _, b := range benchmarks {
+			fmt.Fprintf(os.Stderr, "  %-10s%s\n", b.name, b.about)
+		}
+	}
+	flag.Parse()
+	slog.SetLogLoggerLevel(slog.LevelError)
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
+	l := &lab{ctx: ctx, divisor: 1, runs: 3, out: os.Stdout}
+	if *quick {
+		l.divisor = 5
+	}
+	err := l.runNamed(flag.Args())
+	stop()
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "bench:", err)
+		os.Exit(1)
+	}
+	if *check && l.missed > 0 {
+		fmt.Fprintln(os.Stderr, "bench: targets missed:", l.missed)
+		os.Exit(3)
+	}
+}
+
+func (l *lab) runNamed(names []string) error {
+	for _, name := range names {
+		if !slices.ContainsFunc(benchmarks, func(b benchmark) bool { return b.name == name }) {
+			return fmt.Errorf("there is no benchmark %q; -h lists them", name)
+		}
+	}
+	l.printHeading()
+	var failures []error
+	for _, b := range benchmarks {
+		if (len(names) == 0 || slices.Contains(names, b.name)) && l.ctx.Err() == nil {
+			if err := l.run(b); err != nil {
+				failures = append(failures, fmt.Errorf("%s: %w", b.name, err))
+			}
+		}
+	}
+	return errors.Join(failures...)
+}
