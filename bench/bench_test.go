@@ -2,6 +2,7 @@ package main
 
 import (
 	"errors"
+	"log/slog"
 	"strings"
 	"testing"
 
@@ -16,6 +17,7 @@ func TestEveryBenchmarkRuns(t *testing.T) {
 	if _, err := testdb.Program("initdb"); err != nil {
 		testdb.Missing(t, err.Error())
 	}
+	slog.SetLogLoggerLevel(slog.LevelError)
 	for _, b := range benchmarks {
 		t.Run(b.name, func(t *testing.T) {
 			var out strings.Builder

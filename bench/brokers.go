@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 
 	"github.com/IBM/sarama"
+	"github.com/ThreeDotsLabs/watermill"
 	watermillamqp "github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	watermillkafka "github.com/ThreeDotsLabs/watermill-kafka/v3/pkg/kafka"
 	watermillnats "github.com/ThreeDotsLabs/watermill-nats/v2/pkg/nats"
@@ -40,7 +41,7 @@ func benchRabbitMQ(l *lab) {
 	l.compareOnBroker("RabbitMQ", testbroker.RabbitMQ, 20_000, atLeast(4), func(s *testbroker.Server) message.Publisher {
 		config := watermillamqp.NewDurablePubSubConfig(s.URL(), nil)
 		config.Publish.ConfirmDelivery, config.Publish.ChannelPoolSize = true, 1
-		return get(watermillamqp.NewPublisher(config, nil))
+		return get(watermillamqp.NewPublisher(config, watermill.NopLogger{}))
 	})
 }
 

@@ -1,9 +1,13 @@
 package consumer_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
+	"net/http/httptest"
+	"os"
+	"path/filepath"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -15,6 +19,8 @@ import (
 	"github.com/postrider/postrider/consumer"
 	"github.com/postrider/postrider/internal/testdb"
 	"github.com/postrider/postrider/outbox"
+	"github.com/postrider/postrider/outbox/archive"
+	"github.com/postrider/postrider/outbox/archive/file"
 	"github.com/postrider/postrider/relay"
 )
 
@@ -364,5 +370,85 @@ func TestANewProjectionFillsFromHistoryAndThenGoesLive(t *testing.T) {
 		f.is("a=xyz, b=x", f.pages)
 		f.is("x=2, y=1, z=1", f.letters)
 		require.Contains(f, f.held(), "bad dead")
+	})
+}
+
+func projectCopies(pages *consumer.Table[page]) consumer.Handler {
+	return consumer.Project(pages, func(p *page, _ outbox.Message, e copied) error {
+		p.Text = e.Text
+		return nil
+	})
+}
+
+func TestRebuildOverPrunedHistoryNeedsAHandledBaselineOrAFile(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		testdb.Append(f, f.store, pageStream("a"), typed{"x"}, typed{"y"}, copied{"xy"}, typed{"z"})
+		c := f.consumer(consumer.Config{Archive: f.store}, projectPages(), consumer.Ignore("page.copied"))
+		f.deliverLog(c)
+		path := filepath.Join(f.TempDir(), "history.jsonl")
+		var export bytes.Buffer
+		_, err := archive.Export(f.Context(), f.store, &export, archive.ExportConfig{})
+		require.NoError(f, errors.Join(err, os.WriteFile(path, export.Bytes(), 0o600)))
+		f.exec(`UPDATE postrider.messages SET stored_at = 0`)
+		pruned, err := archive.Prune(f.Context(), f.store, archive.Retention{OlderThan: time.Hour})
+		require.NoError(f, err)
+		require.EqualValues(f, 2, pruned.Messages)
+
+		_, err = c.Rebuild(f.Context(), consumer.RebuildOptions{Accept: true})
+		require.ErrorContains(f, err, "no baseline that the projection handles")
+		f.is("a=xyz", f.pages)
+
+		older, err := file.Open(f.Context(), path)
+		require.NoError(f, err)
+		defer older.Close()
+		require.Zero(f, f.rebuild(c, consumer.RebuildOptions{Archive: archive.Extend(f.store, older)}).Differences())
+
+		pages := pagesTable()
+		c = f.consumer(consumer.Config{Archive: f.store}, consumer.Project(pages, addText), projectCopies(pages))
+		require.Zero(f, f.rebuild(c, consumer.RebuildOptions{}).Differences())
+	})
+}
+
+func TestRebuildOpensStreamsAsTheGateDoesOverHTTP(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		const token = "a-token-for-the-archive"
+		handler, err := archive.NewHandler(f.store, archive.HandlerConfig{Grants: []archive.Grant{
+			{Token: token, Tenants: []string{archive.All}, StreamTypes: []string{"page"}}}})
+		require.NoError(f, err)
+		server := httptest.NewServer(handler)
+		defer server.Close()
+		client, err := archive.NewClient(server.URL, archive.ClientConfig{Token: token})
+		require.NoError(f, err)
+
+		pages := pagesTable().OpensWith("page.copied")
+		c := f.consumer(consumer.Config{Archive: client}, consumer.Project(pages, addText), projectCopies(pages), countLetters())
+		testdb.Append(f, f.store, pageStream("a"), typed{"x"}, copied{"wx"}, typed{"y"})
+		f.write("waiting", "x")
+		f.deliverLog(c)
+		f.is("a=wxy", f.pages)
+		f.is("y=1", f.letters)
+		require.Zero(f, f.rebuild(c, consumer.RebuildOptions{}).Differences())
+	})
+}
+
+func TestRebuildNeverBringsErasedDataBack(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		c := f.consumer(consumer.Config{Archive: f.store}, projectPages())
+		f.write("a", "secret")
+		f.write("b", "x")
+		f.deliverLog(c)
+		f.exec(`UPDATE pages SET text = 'wrong'`)
+		_, err := c.Rebuild(f.Context(), consumer.RebuildOptions{})
+		require.ErrorIs(f, err, consumer.ErrDifferences)
+		examples := func() string { return f.rows(`SELECT examples FROM postrider.rebuilds`) }
+		require.Contains(f, examples(), "secret")
+
+		_, err = archive.EraseStreams(f.Context(), f.store, []outbox.Stream{pageStream("a")}, archive.EraseConfig{})
+		require.NoError(f, err)
+		f.deliverLog(c)
+		f.is("", examples)
+		f.rebuild(c, consumer.RebuildOptions{Accept: true})
+		f.is("b=x", f.pages)
+		require.Zero(f, f.rebuild(c, consumer.RebuildOptions{}).Differences())
 	})
 }
