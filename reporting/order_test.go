@@ -160,7 +160,7 @@ func TestAnOpenedThatTheArchiveLacksStaysAVisibleGap(t *testing.T) {
 		testdb.WaitFor(t, "several attempts", func() bool { return r.gaps()[0].Attempts >= 5 })
 		stop()
 
-		require.Contains(t, r.requireGap("acme/ticket/1", 1, 1).Error, "nothing before version 2")
+		require.Contains(t, r.requireGap("acme/ticket/1", 1, 1).Error, "pruned")
 		require.Equal(t, []string{"1.2 gap", "1.3 behind"}, r.held())
 		r.requireReport(other[1])
 
