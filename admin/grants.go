@@ -16,6 +16,7 @@ const (
 	RoleMigrator Role = "migrator" // owns the schema; also imports, prunes and erases
 	RoleAppender Role = "appender" // a service that appends
 	RoleRelay    Role = "relay"
+	RolePruner   Role = "pruner" // a relay with retention needs this too
 	RoleConsumer Role = "consumer"
 	RoleViewer   Role = "viewer"   // status, trace, tail and a read-only console
 	RoleOperator Role = "operator" // a viewer who also retries, discards, pauses and rewinds
@@ -23,7 +24,7 @@ const (
 
 // Roles returns every role.
 func Roles() []Role {
-	return []Role{RoleMigrator, RoleAppender, RoleRelay, RoleConsumer, RoleViewer, RoleOperator}
+	return []Role{RoleMigrator, RoleAppender, RoleRelay, RolePruner, RoleConsumer, RoleViewer, RoleOperator}
 }
 
 // A grant is privileges, separated by commas, on tables or on a sequence.
@@ -36,24 +37,31 @@ type grant struct {
 const readWrite = "SELECT, INSERT, UPDATE, DELETE"
 
 var viewerGrants = []grant{
-	{"SELECT", "TABLE", "migrations streams messages routes held discards consumers applied inbox gaps skipped_types revisions rebuilds actions"},
+	{"SELECT", "TABLE", "migrations streams messages pruned routes held discards consumers applied inbox gaps skipped_types revisions rebuilds actions"},
 	{"SELECT", "SEQUENCE", "positions"},
 }
 
 var grants = map[Role][]grant{
 	RoleAppender: {
-		{"SELECT", "TABLE", "migrations"},
-		{"SELECT, INSERT, UPDATE", "TABLE", "streams"},
+		{"SELECT", "TABLE", "migrations erased_tenants"},
+		{"SELECT, INSERT, UPDATE", "TABLE", "streams backfills"},
+		{"SELECT, INSERT, DELETE", "TABLE", "snapshots"},
 		{"SELECT, INSERT", "TABLE", "messages"},
 		{"USAGE", "SEQUENCE", "positions"},
 		{"SELECT", "SEQUENCE", "wake_until"},
 	},
 	RoleRelay: {
-		{"SELECT", "TABLE", "migrations streams messages"},
+		{"SELECT", "TABLE", "migrations streams messages pruned"},
+		{"SELECT", "TABLE", "consumers applied inbox gaps"}, // for its metrics
 		{"SELECT, INSERT, UPDATE", "TABLE", "routes"},
 		{readWrite, "TABLE", "held"},
 		{"SELECT, INSERT", "TABLE", "discards"},
 		{"SELECT, UPDATE", "SEQUENCE", "wake_until"},
+	},
+	RolePruner: {
+		{"SELECT", "TABLE", "migrations streams routes snapshots"},
+		{"SELECT, DELETE", "TABLE", "messages"},
+		{"SELECT, UPDATE", "TABLE", "pruned"},
 	},
 	RoleConsumer: {
 		{"SELECT", "TABLE", "migrations"},

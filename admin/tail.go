@@ -38,7 +38,7 @@ func (a *Admin) Tail(ctx context.Context, filter TailFilter, each func([]outbox.
 		after = math.MaxInt64
 	}
 	cursor, err := d.Store.CursorAt(ctx, after)
-	reader := d.Store.NewReader(cursor, outbox.ReaderConfig{})
+	reader := d.Store.NewReader(cursor, outbox.ReaderConfig{CrossPruned: true})
 	defer reader.Close()
 	for err == nil {
 		var batch outbox.Batch

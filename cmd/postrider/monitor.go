@@ -16,8 +16,8 @@ import (
 
 func init() { commands = append(commands, probeCommand) }
 
-// monitor serves the health checks and metrics on an address, unless that is empty.
-func (a *app) monitor(address string, ready func() error) (stop func(), err error) {
+// monitor adds the health checks and metrics to mux and serves it on an address, unless that is empty.
+func (a *app) monitor(address string, mux *http.ServeMux, ready func() error) (stop func(), err error) {
 	if address == "" {
 		return func() {}, nil
 	}
@@ -25,7 +25,6 @@ func (a *app) monitor(address string, ready func() error) (stop func(), err erro
 	if err != nil {
 		return nil, err
 	}
-	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", metrics)
 	// A restart mends no outage, so a process that answers is healthy.
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net/http"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -12,6 +13,7 @@ import (
 	"github.com/postrider/postrider/internal/cli"
 	"github.com/postrider/postrider/internal/telemetry/export"
 	"github.com/postrider/postrider/outbox"
+	"github.com/postrider/postrider/outbox/archive"
 	"github.com/postrider/postrider/relay"
 )
 
@@ -22,6 +24,7 @@ type relaySettings struct {
 	config       relay.Config
 	notifyURL    string
 	listen       string
+	archive      []archive.Grant
 	drain        bool
 	drainTimeout time.Duration
 }
@@ -46,6 +49,7 @@ Run two or more for availability: one leads each route, and another takes over i
 	flags.BoolVar(&s.drain, "drain", false, "forward what is committed and exit, with status 3 if anything is left held")
 	flags.DurationVar(&s.drainTimeout, "drain-timeout", 0, "with --drain, fail after this long (default: outlast any outage)")
 	flags.StringVar(&s.listen, "listen", "", "`address` on which to serve /healthz, /readyz and /metrics")
+	cli.List(flags, &s.archive, "archive", "serve history for gap repair at /archive, to these grants, each with the keys token, tenants and stream-types")
 	flags.StringVar(&s.notifyURL, "notify-db", "", "direct PostgreSQL `URL` on which to hear of new messages, where --db is a pooler")
 	flags.IntVar(&s.config.BatchSize, "batch-size", outbox.DefaultBatchSize, "most messages in a batch")
 	flags.IntVar(&s.config.BatchBytes, "batch-bytes", outbox.DefaultBatchBytes, "bytes at which a batch ends")
@@ -65,6 +69,7 @@ func (s *relaySettings) check() error {
 			problems = append(problems, errors.New(text))
 		}
 	}
+	require(s.listen != "" || len(s.archive) == 0, "archive needs listen")
 	require(s.config.BatchSize > 0, "batch-size must be at least 1")
 	require(s.config.BatchBytes > 0, "batch-bytes must be at least 1")
 	require(s.config.Lease >= 100*time.Millisecond, "lease must be at least 100ms")
@@ -93,7 +98,11 @@ func (s *relaySettings) run(ctx context.Context, a *app) error {
 	if err != nil {
 		return cli.WithStatus(cli.ExitUsage, err)
 	}
-	stopServing, err := a.monitor(s.listen, r.Ready)
+	mux := http.NewServeMux()
+	if err := s.mountArchive(mux, store); err != nil {
+		return cli.Usagef("archive: %w", err)
+	}
+	stopServing, err := a.monitor(s.listen, mux, r.Ready)
 	if err != nil {
 		return err
 	}
@@ -124,6 +133,22 @@ func (s *relaySettings) run(ctx context.Context, a *app) error {
 	default:
 		return err
 	}
+}
+
+func (s *relaySettings) mountArchive(mux *http.ServeMux, store *outbox.Store) (err error) {
+	if len(s.archive) == 0 {
+		return nil
+	}
+	for i, grant := range s.archive {
+		if s.archive[i].Token, err = expandVariables(grant.Token); err != nil {
+			return err
+		}
+	}
+	handler, err := archive.NewHandler(store, archive.HandlerConfig{Grants: s.archive})
+	if err == nil {
+		mux.Handle("/archive/", handler)
+	}
+	return err
 }
 
 // boundShutdown gives up on a relay that is stuck in a call which cannot be

@@ -99,6 +99,7 @@ func Run(ctx context.Context, root *cobra.Command, args []string, stdout, stderr
 			cmd.Args, cmd.RunE = cobra.NoArgs, func(cmd *cobra.Command, _ []string) error { return cmd.Help() }
 		}
 	})
+	root.SetFlagErrorFunc(flagError)
 	root.Version = version()
 	root.SilenceErrors, root.SilenceUsage = true, true
 	root.SetArgs(append([]string{}, args...)) // nil would mean os.Args

@@ -146,6 +146,9 @@ func TestBadSettingsStopStartUpAndAreNamed(t *testing.T) {
 	assert.Contains(t, run(t, "serve", file(t, "a.ini", "")).stderr, "must end in .yaml")
 	assert.Contains(t, run(t, "serve", "--config=absent.yaml").stderr, "absent.yaml: no such file")
 
+	assert.Contains(t, run(t, "serve", "--lease=5").stderr, `--lease: "5" is not a duration`)
+	assert.NotContains(t, run(t, "serve", "--routes=[{token: hunter2}]").stderr, "hunter2")
+
 	t.Setenv("POSTRIDER_LEESE", "5s")
 	assert.Contains(t, run(t, "serve").stderr, "variable=POSTRIDER_LEESE")
 	t.Setenv("POSTRIDER_LEASE", "5")

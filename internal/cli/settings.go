@@ -186,7 +186,18 @@ func set(flag *pflag.Flag, value any) error {
 			return errors.New("it takes text, so put the value in quotes") // YAML has already read 007 as 7
 		}
 	}
-	err := flag.Value.Set(text)
+	return explain(flag.Value.Set(text), kind, text)
+}
+
+// flagError is a flag's error without pflag's echo of the value, which may be secret.
+func flagError(_ *cobra.Command, err error) error {
+	if bad, ok := errors.AsType[*pflag.InvalidValueError](err); ok {
+		return fmt.Errorf("--%s: %w", bad.GetFlag().Name, explain(bad.Unwrap(), bad.GetFlag().Value.Type(), bad.GetValue()))
+	}
+	return err
+}
+
+func explain(err error, kind, text string) error {
 	if _, ok := errors.AsType[*strconv.NumError](err); ok {
 		return fmt.Errorf("%q is not a valid %s", text, kind)
 	} else if err != nil && kind == "duration" {
