@@ -7,6 +7,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/postrider/postrider/internal/retry"
 	"github.com/postrider/postrider/internal/sqldb"
 )
 
@@ -31,12 +32,18 @@ func (a *Admin) Record(ctx context.Context, action Action) error {
 
 func (a *Admin) act(ctx context.Context, d Database, fn func(*sqldb.Tx) error) error {
 	db := sqldb.Of(d.Store)
-	return d.explain(db.Update(ctx, func(tx *sqldb.Tx) error {
-		if err := tx.Guard(db.Timeout); err != nil {
-			return err
+	for tries := 1; ; tries++ {
+		err := db.Update(ctx, func(tx *sqldb.Tx) error {
+			if err := tx.Guard(db.Timeout); err != nil {
+				return err
+			}
+			return fn(tx)
+		})
+		// A change to many rows can lose a deadlock to their running owner.
+		if !sqldb.IsContention(err) || tries == 5 || !retry.Sleep(ctx, retry.Outage.Delay(tries, nil)) {
+			return d.explain(err)
 		}
-		return fn(tx)
-	}))
+	}
 }
 
 func (a *Admin) record(tx *sqldb.Tx, action Action) error {

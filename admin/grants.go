@@ -13,7 +13,7 @@ type Role string
 
 // The roles.
 const (
-	RoleMigrator Role = "migrator" // owns the schema; also imports, prunes and erases
+	RoleMigrator Role = "migrator" // owns the schema; also imports and erases
 	RoleAppender Role = "appender" // a service that appends
 	RoleRelay    Role = "relay"
 	RolePruner   Role = "pruner" // a relay with retention needs this too
@@ -52,7 +52,7 @@ var grants = map[Role][]grant{
 	},
 	RoleRelay: {
 		{"SELECT", "TABLE", "migrations streams messages pruned"},
-		{"SELECT", "TABLE", "consumers applied inbox gaps"}, // for its metrics
+		{"SELECT", "TABLE", "consumers applied inbox gaps skipped_types revisions"}, // for its metrics
 		{"SELECT, INSERT, UPDATE", "TABLE", "routes"},
 		{readWrite, "TABLE", "held"},
 		{"SELECT, INSERT", "TABLE", "discards"},
@@ -62,6 +62,7 @@ var grants = map[Role][]grant{
 		{"SELECT", "TABLE", "migrations streams routes snapshots"},
 		{"SELECT, DELETE", "TABLE", "messages"},
 		{"SELECT, UPDATE", "TABLE", "pruned"},
+		{"INSERT", "TABLE", "actions"},
 	},
 	RoleConsumer: {
 		{"SELECT", "TABLE", "migrations"},

@@ -187,10 +187,10 @@ func (a *Admin) readHeld(ctx context.Context, filter Filter, page Page, withByte
 }
 
 // Retry asks the owners to try the chosen messages that have failed again, with
-// fresh attempts, and counts them. It schedules at most perSecond of them a
-// second, or all at once if that is 0, and does not wait for the outcome.
+// fresh attempts, and counts them. It schedules at most perSecond of them a second
+// in each database, or all at once if that is 0, and does not wait for the outcome.
 func (a *Admin) Retry(ctx context.Context, filter Filter, perSecond float64) (int64, error) {
-	var interval, delay time.Duration
+	var interval time.Duration
 	action := Action{Verb: "retry", Target: filter.String()}
 	if perSecond != 0 {
 		if perSecond < 0.001 || math.IsNaN(perSecond) {
@@ -199,10 +199,8 @@ func (a *Admin) Retry(ctx context.Context, filter Filter, perSecond float64) (in
 		interval = time.Duration(float64(time.Second) / perSecond)
 		action.Target += fmt.Sprintf(" at %g/s", perSecond)
 	}
-	return a.mark(ctx, filter, action, `reason IN ('dead', 'rejected', 'retry')`, func(tx *sqldb.Tx, seqs []int64) (int64, error) {
-		n, err := held.RequestRetry(tx, seqs, delay, interval)
-		delay += time.Duration(n) * interval
-		return n, err
+	return a.mark(ctx, filter, action, `reason IN ('dead', 'rejected', 'retry')`, func(tx *sqldb.Tx, seqs []int64, earlier int64) (int64, error) {
+		return held.RequestRetry(tx, seqs, time.Duration(earlier)*interval, interval)
 	})
 }
 
@@ -215,7 +213,7 @@ func (a *Admin) Discard(ctx context.Context, filter Filter, reason string) (int6
 	}
 	filter.Dead = filter.Dead || len(filter.IDs) == 0 && filter.Reason == "" && filter.Cause == ""
 	action := Action{Verb: "discard", Target: filter.String(), Reason: reason}
-	return a.mark(ctx, filter, action, "true", func(tx *sqldb.Tx, seqs []int64) (int64, error) {
+	return a.mark(ctx, filter, action, "true", func(tx *sqldb.Tx, seqs []int64, _ int64) (int64, error) {
 		return held.RequestDiscard(tx, seqs, reason)
 	})
 }
@@ -223,7 +221,8 @@ func (a *Admin) Discard(ctx context.Context, filter Filter, reason string) (int6
 // markBatch bounds the rows of one statement.
 const markBatch = 10_000
 
-func (a *Admin) mark(ctx context.Context, filter Filter, action Action, eligible string, request func(*sqldb.Tx, []int64) (int64, error)) (int64, error) {
+func (a *Admin) mark(ctx context.Context, filter Filter, action Action, eligible string,
+	request func(tx *sqldb.Tx, seqs []int64, earlier int64) (int64, error)) (int64, error) {
 	if err := a.checkFilter(ctx, filter); err != nil {
 		return 0, err
 	}
@@ -237,7 +236,7 @@ func (a *Admin) mark(ctx context.Context, filter Filter, action Action, eligible
 			return 0, err
 		}
 		for batch := range slices.Chunk(seqs, markBatch) {
-			n, err := request(tx, batch)
+			n, err := request(tx, batch, total)
 			if err != nil {
 				return 0, err
 			}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/outbox"
+	"github.com/postrider/postrider/outbox/archive"
 )
 
 // Status is the state of every log, route and consumer. It is worked out from
@@ -75,6 +76,8 @@ type Route struct {
 	LostCommitsAt time.Time `json:"lost_commits_at,omitzero"`
 
 	cursor outbox.Cursor
+	// It last passed over the positions above skippedFrom, up to skippedTo.
+	skippedFrom, skippedTo int64
 }
 
 // A Consumer is the status of a consumer, across all its processes.
@@ -128,6 +131,19 @@ func (a *Admin) Status(ctx context.Context) (Status, error) {
 		}
 	}
 	return status, errors.Join(failures...)
+}
+
+// Usage returns the room that each database takes and how far retention can go, by name.
+func (a *Admin) Usage(ctx context.Context) (map[string]archive.Usage, error) {
+	usage := map[string]archive.Usage{}
+	for _, d := range a.databases {
+		measured, err := archive.Measure(ctx, d.Store)
+		if err != nil {
+			return usage, d.explain(err)
+		}
+		usage[d.Name] = measured
+	}
+	return usage, nil
 }
 
 func readLog(d Database, tx *sqldb.Tx) (Log, error) {
@@ -189,7 +205,7 @@ func readRoutes(tx *sqldb.Tx, log Log, progress progressFunc) (routes []Route, e
 		var rate float64
 		var savedAt time.Time
 		if err := rows.Scan(&r.Name, &selection, &cursor, &r.Position, &r.Leader, &leased, &paused, &r.Sent, &rate, stored{&savedAt},
-			&r.Error, stored{&r.LostCommitsAt}); err != nil {
+			&r.Error, stored{&r.LostCommitsAt}, &r.skippedFrom, &r.skippedTo); err != nil {
 			return err
 		}
 		if err := errors.Join(json.Unmarshal(selection, &r.Streams), r.cursor.UnmarshalBinary(cursor)); err != nil {
@@ -203,8 +219,8 @@ func readRoutes(tx *sqldb.Tx, log Log, progress progressFunc) (routes []Route, e
 		}
 		routes = append(routes, r)
 		return nil
-	}, `SELECT name, selection, cursor, position, leader, lease_until > {now}, paused, sent, rate, saved_at, error, rewound_at
-		FROM postrider.routes ORDER BY name`)
+	}, `SELECT name, selection, cursor, position, leader, lease_until > {now}, paused, sent, rate, saved_at, error, rewound_at,
+		skipped_from, skipped_to FROM postrider.routes ORDER BY name`)
 	return routes, err
 }
 

@@ -131,6 +131,7 @@ func TestAConsumerThatBeganAtTheEndIsNotBehind(t *testing.T) {
 		testdb.Append(t, w.log, order("2"), event("new", ""))
 		w.deliver()
 		assert.Equal(t, &admin.Lag{}, w.status().Consumers[0].Lag)
+		assert.Equal(t, admin.Excluded, must(w.TraceMessage(t.Context(), "old")).Messages[0].Deliveries[0].Outcome)
 	})
 }
 

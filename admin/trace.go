@@ -182,15 +182,21 @@ func (r Route) outcome(e Entry) (Outcome, string) {
 		return Excluded, "imported history is not relayed"
 	case !r.Streams.Contains(e.Stream):
 		return Excluded, "it does not select this stream"
-	case e.Position > r.Position:
+	case r.skippedFrom < e.Position && e.Position <= r.skippedTo && !r.awaits(e.Position):
+		return Excluded, "it started later, or was moved past it"
+	case r.awaits(e.Position):
 		return Pending, r.Error
 	}
+	return Sent, ""
+}
+
+func (r Route) awaits(position int64) bool {
 	for low, high := range r.cursor.Holes() {
-		if low <= e.Position && e.Position <= high {
-			return Pending, r.Error
+		if low <= position && position <= high {
+			return true
 		}
 	}
-	return Sent, ""
+	return position > r.Position
 }
 
 func (c Consumer) outcome(e Entry) (Outcome, string) {

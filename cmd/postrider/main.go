@@ -10,6 +10,7 @@ import (
 	"os"
 	"strings"
 
+	"github.com/redis/go-redis/v9/logging"
 	"github.com/spf13/cobra"
 
 	"github.com/postrider/postrider/internal/cli"
@@ -18,7 +19,10 @@ import (
 	"github.com/postrider/postrider/outbox"
 )
 
-func main() { cli.Main(newRoot()) }
+func main() {
+	logging.Disable() // the Redis client would repeat our logs in a format of its own
+	cli.Main(newRoot())
+}
 
 // app holds the settings that every command shares.
 type app struct {

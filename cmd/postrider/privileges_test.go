@@ -140,6 +140,16 @@ func TestTheProductRunsUnderItsGrantsOverTLS(t *testing.T) {
 			succeed(t, as(admin.RoleOperator, strings.Fields(command)...)...)
 		}
 		stop()
+
+		sudo(succeed(t, "grants", "pruner", "--user=postrider_relay"))
+		pruning := start(t, as(admin.RoleRelay, "relay", "--to=stdout", "--retention-older-than=1ms", "--retention-delivery-only=order")...)
+		pruning.untilLogged("msg=pruned messages=4")
+		assert.Regexp(t, `PRUNED TO.*\npostgres +5 .* KiB +4 `, succeed(t, as(admin.RoleViewer, "status")...))
+		late := as(admin.RoleRelay, "relay", "--to=stdout", "--drain", "--name=late")
+		assert.Equal(t, cli.ExitFailed, start(t, late...).wait())
+		assert.Zero(t, start(t, append(late, "--cross-pruned")...).wait())
+		succeed(t, as(admin.RolePruner, "prune", "--older-than=1h")...)
+
 		log, err := os.ReadFile(filepath.Join(server.Dir, "log"))
 		require.NoError(t, err)
 		assert.Empty(t, regexp.MustCompile(`permission denied.*`).FindAllString(string(log), -1), "not even in work that fails quietly")

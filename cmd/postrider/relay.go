@@ -25,6 +25,7 @@ type relaySettings struct {
 	notifyURL    string
 	listen       string
 	archive      []archive.Grant
+	retention    *archive.Retention
 	drain        bool
 	drainTimeout time.Duration
 }
@@ -49,7 +50,7 @@ Run two or more for availability: one leads each route, and another takes over i
 	flags.BoolVar(&s.drain, "drain", false, "forward what is committed and exit, with status 3 if anything is left held")
 	flags.DurationVar(&s.drainTimeout, "drain-timeout", 0, "with --drain, fail after this long (default: outlast any outage)")
 	flags.StringVar(&s.listen, "listen", "", "`address` on which to serve /healthz, /readyz and /metrics")
-	cli.List(flags, &s.archive, "archive", "serve history for gap repair at /archive, to these grants, each with the keys token, tenants and stream-types")
+	cli.List(flags, &s.archive, "archive-grants", "serve history for gap repair at /archive, to these grants, each with the keys token, tenants and stream-types")
 	flags.StringVar(&s.notifyURL, "notify-db", "", "direct PostgreSQL `URL` on which to hear of new messages, where --db is a pooler")
 	flags.IntVar(&s.config.BatchSize, "batch-size", outbox.DefaultBatchSize, "most messages in a batch")
 	flags.IntVar(&s.config.BatchBytes, "batch-bytes", outbox.DefaultBatchBytes, "bytes at which a batch ends")
@@ -59,6 +60,7 @@ Run two or more for availability: one leads each route, and another takes over i
 	flags.DurationVar(&s.config.PublishTimeout, "publish-timeout", 30*time.Second, "how long the destination may take over one batch")
 	flags.DurationVar(&s.config.DatabaseTimeout, "database-timeout", 10*time.Second, "how long the database may leave a statement unanswered")
 	flags.DurationVar(&s.config.ShutdownTimeout, "shutdown-timeout", 5*time.Second, "how long to wait for the batch in flight when stopping")
+	s.retention = retentionFlags(flags, "retention-")
 	return cmd
 }
 
@@ -69,7 +71,8 @@ func (s *relaySettings) check() error {
 			problems = append(problems, errors.New(text))
 		}
 	}
-	require(s.listen != "" || len(s.archive) == 0, "archive needs listen")
+	require(s.listen != "" || len(s.archive) == 0, "archive-grants needs listen")
+	require(s.retention.OlderThan > 0 || len(s.retention.DeliveryOnly) == 0 && !s.retention.Unordered, "retention needs retention-older-than")
 	require(s.config.BatchSize > 0, "batch-size must be at least 1")
 	require(s.config.BatchBytes > 0, "batch-bytes must be at least 1")
 	require(s.config.Lease >= 100*time.Millisecond, "lease must be at least 100ms")
@@ -100,7 +103,7 @@ func (s *relaySettings) run(ctx context.Context, a *app) error {
 	}
 	mux := http.NewServeMux()
 	if err := s.mountArchive(mux, store); err != nil {
-		return cli.Usagef("archive: %w", err)
+		return cli.Usagef("archive-grants: %w", err)
 	}
 	stopServing, err := a.monitor(s.listen, mux, r.Ready)
 	if err != nil {
@@ -113,7 +116,7 @@ func (s *relaySettings) run(ctx context.Context, a *app) error {
 	}
 	defer flushTraces()
 	if !s.drain {
-		return s.boundShutdown(ctx, r.Run)
+		return s.serve(ctx, store, r)
 	}
 
 	// A service waits for its database, but a script wants to hear of a wrong URL.
@@ -135,6 +138,21 @@ func (s *relaySettings) run(ctx context.Context, a *app) error {
 	}
 }
 
+// serve runs the routes, and retention beside them, until ctx ends.
+func (s *relaySettings) serve(ctx context.Context, store *outbox.Store, r *relay.Relay) error {
+	if s.retention.OlderThan > 0 {
+		pruning, stop := context.WithCancel(ctx)
+		defer stop()
+		go func() { _ = archive.KeepPruning(pruning, store, *s.retention, nil) }() // fails only for what check refuses
+	}
+	err := s.boundShutdown(ctx, r.Run)
+	if errors.Is(err, errAbandoned) {
+		slog.Warn(err.Error())
+		return nil
+	}
+	return err
+}
+
 func (s *relaySettings) mountArchive(mux *http.ServeMux, store *outbox.Store) (err error) {
 	if len(s.archive) == 0 {
 		return nil
@@ -151,6 +169,8 @@ func (s *relaySettings) mountArchive(mux *http.ServeMux, store *outbox.Store) (e
 	return err
 }
 
+var errAbandoned = errors.New("stopped without waiting for an unanswered call; any batch in flight will be sent again")
+
 // boundShutdown gives up on a relay that is stuck in a call which cannot be
 // cancelled, such as a write to a full pipe. Its cursor is not past that batch.
 func (s *relaySettings) boundShutdown(ctx context.Context, run func(context.Context) error) error {
@@ -166,6 +186,6 @@ func (s *relaySettings) boundShutdown(ctx context.Context, run func(context.Cont
 	case err := <-done:
 		return err
 	case <-time.After(s.config.ShutdownTimeout + s.config.Lease + 3*time.Second):
-		return errors.New("a destination did not let go of the batch in flight, which will be sent again")
+		return errAbandoned
 	}
 }

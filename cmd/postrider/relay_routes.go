@@ -29,6 +29,7 @@ type routeSpec struct {
 	StreamTypes []string `json:"stream-types"`
 	Topics      []string `json:"topics"`
 	StartAtEnd  bool     `json:"start-at-end"`
+	CrossPruned bool     `json:"cross-pruned"`
 }
 
 // routeSettings is either one route, from flags of its own, or a list.
@@ -46,7 +47,8 @@ func (s *routeSettings) addFlags(flags *pflag.FlagSet) {
 	flags.StringSliceVar(&s.one.StreamTypes, "stream-types", nil, "forward only streams of these types")
 	flags.StringSliceVar(&s.one.Topics, "topics", nil, "rename topics, as FROM=TO or *=TO; TO may use {topic}, {tenant}, {stream_type} and {type}")
 	flags.BoolVar(&s.one.StartAtEnd, "start-at-end", false, "if the route is new, pass over what is already committed")
-	cli.List(flags, &s.list, "routes", "several routes, each with the keys name, to, tenants, stream-types, topics and start-at-end")
+	flags.BoolVar(&s.one.CrossPruned, "cross-pruned", false, "go on, rather than stop, where retention has deleted messages that the route has yet to send")
+	cli.List(flags, &s.list, "routes", "several routes, each with the keys name, to, tenants, stream-types, topics, start-at-end and cross-pruned")
 }
 
 func (s *routeSettings) specs() ([]routeSpec, error) {
@@ -57,8 +59,8 @@ func (s *routeSettings) specs() ([]routeSpec, error) {
 	case len(s.list) == 0:
 		one.Name = cmp.Or(one.Name, "default")
 		return []routeSpec{one}, nil
-	case one.To != "" || one.StartAtEnd || len(one.Tenants)+len(one.StreamTypes)+len(one.Topics) > 0:
-		return nil, errors.New("with routes, put to, tenants, stream-types, topics and start-at-end inside each route")
+	case one.To != "" || one.StartAtEnd || one.CrossPruned || len(one.Tenants)+len(one.StreamTypes)+len(one.Topics) > 0:
+		return nil, errors.New("with routes, put to, tenants, stream-types, topics, start-at-end and cross-pruned inside each route")
 	case one.Name == "":
 		return s.list, nil
 	}
@@ -88,7 +90,7 @@ func (s *routeSettings) open() ([]relay.Route, error) {
 }
 
 func (spec routeSpec) open() (route relay.Route, err error) {
-	route = relay.Route{Name: spec.Name, StartAtEnd: spec.StartAtEnd,
+	route = relay.Route{Name: spec.Name, StartAtEnd: spec.StartAtEnd, CrossPruned: spec.CrossPruned,
 		Streams: outbox.Selection{Tenants: trimEach(spec.Tenants), StreamTypes: trimEach(spec.StreamTypes)}}
 	if spec.Name == "" {
 		return route, errors.New("it has no name")

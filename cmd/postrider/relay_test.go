@@ -107,7 +107,7 @@ func TestBadRelaySettingsAreNamed(t *testing.T) {
 		"--to=stdout|--topics=a=b,a=c":                            `two rules for "a"`,
 		"--to=stdout|--name=a b":                                  `"a b" must be`,
 		"--to=stdout|--listen=nowhere":                            "listen",
-		"--to=stdout|--archive=[{token: hunter2}]":                "archive needs listen",
+		"--to=stdout|--archive-grants=[{token: hunter2}]":                "archive-grants needs listen",
 		"--to=stdout|--db=mysql://u:hunter2@h":                    "the database URL must start with",
 		"--routes=[{to: stdout}]":                                 "route 1: it has no name",
 		"--routes=[{name: a, to: stdout}]|--name=b":               `none of the routes is named "b"`,
@@ -167,7 +167,7 @@ func TestTheRelayServesTheArchive(t *testing.T) {
 	db := testdb.SQLiteURL(t)
 	testdb.Append(t, testdb.Open(t, db), order("1"), event("a"))
 	t.Setenv("REPAIR_TOKEN", "0123456789abcdef")
-	p := start(t, "relay", "--db", db, "--to=stdout", "--listen=127.0.0.1:0", `--archive=[{token: "${REPAIR_TOKEN}", tenants: [acme], stream-types: ["*"]}]`)
+	p := start(t, "relay", "--db", db, "--to=stdout", "--listen=127.0.0.1:0", `--archive-grants=[{token: "${REPAIR_TOKEN}", tenants: [acme], stream-types: ["*"]}]`)
 	client, err := archive.NewClient(p.url("/archive"), archive.ClientConfig{Token: os.Getenv("REPAIR_TOKEN")})
 	require.NoError(t, err)
 	heads, err := client.Heads(t.Context(), outbox.Selection{}, outbox.Stream{})

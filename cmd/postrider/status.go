@@ -5,10 +5,12 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 
 	"github.com/postrider/postrider/admin"
 	"github.com/postrider/postrider/internal/cli"
+	"github.com/postrider/postrider/outbox/archive"
 )
 
 func init() { commands = append(commands, statusCommand) }
@@ -29,8 +31,12 @@ follows is in --db or an --also-db.`,
 			if unread != nil && len(status.Logs) == 1 {
 				return unread
 			}
+			var usage map[string]archive.Usage
+			if unread == nil {
+				usage, unread = ops.Usage(cmd.Context())
+			}
 			problems := status.Problems(maxAge)
-			err := errors.Join(unread, printStatus(a, cmd, status, problems))
+			err := errors.Join(unread, printStatus(a, cmd, status, usage, problems))
 			if err == nil && check && len(problems) > 0 {
 				return cli.WithStatus(cli.ExitUnhealthy, errors.New(count(int64(len(problems)), "problem")))
 			}
@@ -42,21 +48,29 @@ follows is in --db or an --also-db.`,
 	return cmd
 }
 
-func printStatus(a *app, cmd *cobra.Command, status admin.Status, problems []string) error {
+func printStatus(a *app, cmd *cobra.Command, status admin.Status, usage map[string]archive.Usage, problems []string) error {
 	out := cmd.OutOrStdout()
 	if a.json {
 		return cli.PrintJSON(out, struct {
 			admin.Status
-			Problems []string `json:"problems"`
-		}{status, problems})
+			Usage    map[string]archive.Usage `json:"usage"`
+			Problems []string                 `json:"problems"`
+		}{status, usage, problems})
 	}
-	logs := cli.NewTable(out, "LOG", "HEAD", "LAST APPEND")
+	logs := cli.NewTable(out, "LOG", "HEAD", "LAST APPEND", "SIZE", "LARGEST", "PRUNED TO", "RETENTION WAITS FOR")
 	for _, log := range status.Logs {
+		cells := []any{log.Database, log.Head, timestamp(log.StoredAt), "", "", "", ""}
 		if log.Error != "" {
-			logs.Row(log.Database, "unknown", "unknown")
-		} else {
-			logs.Row(log.Database, log.Head, timestamp(log.StoredAt))
+			cells[1] = "unknown"
+		} else if u := usage[log.Database]; len(u.Tables) > 0 {
+			var total uint64
+			for _, table := range u.Tables {
+				total += uint64(table.Bytes)
+			}
+			largest := u.Tables[0].Name + " " + humanize.IBytes(uint64(u.Tables[0].Bytes))
+			cells = append(cells[:3], humanize.IBytes(total), largest, u.PrunedTo, u.HeldBackBy)
 		}
+		logs.Row(cells...)
 	}
 	errs := []error{logs.Flush()}
 	const progress = "STATE,LAG,BEHIND,RATE,HELD,DEAD"
