@@ -152,7 +152,8 @@ func (a *Admin) follow(ctx context.Context, entries []Entry) (trace Trace, err e
 		return nil
 	})
 	if err == nil && entries[0].Version > 0 {
-		trace.Gaps, _, err = a.Gaps(ctx, GapFilter{Stream: entries[0].Stream.String()}, Page{})
+		stream := entries[0].Stream
+		trace.Gaps, _, err = a.Gaps(ctx, GapFilter{Stream: stream.String()}, Page{})
 	}
 	return trace, err
 }

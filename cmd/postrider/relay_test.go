@@ -107,7 +107,7 @@ func TestBadRelaySettingsAreNamed(t *testing.T) {
 		"--to=stdout|--topics=a=b,a=c":                            `two rules for "a"`,
 		"--to=stdout|--name=a b":                                  `"a b" must be`,
 		"--to=stdout|--listen=nowhere":                            "listen",
-		"--to=stdout|--archive-grants=[{token: hunter2}]":                "archive-grants needs listen",
+		"--to=stdout|--archive-grants=[{token: hunter2}]":         "archive-grants needs listen",
 		"--to=stdout|--db=mysql://u:hunter2@h":                    "the database URL must start with",
 		"--routes=[{to: stdout}]":                                 "route 1: it has no name",
 		"--routes=[{name: a, to: stdout}]|--name=b":               `none of the routes is named "b"`,

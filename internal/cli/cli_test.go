@@ -132,7 +132,7 @@ func TestBadSettingsStopStartUpAndAreNamed(t *testing.T) {
 		"to: 007":                           `to: it takes text`,
 		"to: [a, b]":                        `to: it takes one value`,
 		"tenant: [007]":                     `tenant: '[0]' expected type 'string'`,
-		"routes: [{name: a, strat: true}]":  `invalid keys: strat`,
+		"routes: [{name: a, begin: true}]":  `invalid keys: begin`,
 		"routes: a":                         `routes: it takes a list`,
 		"log-level: loud":                   `log-level: "loud" is not one of`,
 		"db: a\n  b: [":                     `line 2`,
@@ -143,6 +143,7 @@ func TestBadSettingsStopStartUpAndAreNamed(t *testing.T) {
 		assert.Contains(t, r.stderr, want)
 		assert.NotContains(t, r.stderr, "hunter2")
 	}
+	assert.Contains(t, run(t, "serve", file(t, "a.toml", "db = 'a'\nto = stdout")).stderr, "a.toml: line 2")
 	assert.Contains(t, run(t, "serve", file(t, "a.ini", "")).stderr, "must end in .yaml")
 	assert.Contains(t, run(t, "serve", "--config=absent.yaml").stderr, "absent.yaml: no such file")
 

@@ -13,6 +13,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/pelletier/go-toml/v2"
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 	"github.com/spf13/viper"
@@ -115,6 +116,10 @@ func readFile(path string) (map[string]any, error) {
 	v := viper.New()
 	v.SetConfigType(format)
 	if err := v.ReadConfig(transform.NewReader(file, unicode.BOMOverride(transform.Nop))); err != nil {
+		if syntax, ok := errors.AsType[*toml.DecodeError](err); ok {
+			line, _ := syntax.Position()
+			return nil, fmt.Errorf("line %d: %w", line, syntax)
+		}
 		return nil, err
 	}
 	values := map[string]any{}
