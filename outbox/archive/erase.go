@@ -217,6 +217,18 @@ func blank(tx *sqldb.Tx, last map[outbox.Stream]int64) (messages int64, err erro
 	return messages, blankHeld(tx, tombstones)
 }
 
+// blankQuotes clears the texts that may quote any message. A route that is still
+// stuck says why again.
+func blankQuotes(tx *sqldb.Tx) error {
+	const note = "its text was removed by an erasure"
+	if _, err := tx.Exec(`UPDATE postrider.routes SET error = $1 WHERE error NOT IN ('', $1)`, note); err != nil {
+		return err
+	}
+	_, err := tx.Exec(`UPDATE postrider.rebuilds SET examples = '', error = CASE error WHEN '' THEN '' ELSE $1 END
+		WHERE examples <> '' OR error NOT IN ('', $1)`, note)
+	return err
+}
+
 func blankHeld(tx *sqldb.Tx, tombstones []*outbox.Message) error {
 	// The recursion steps through the index from one owner to the next.
 	owners, err := sqldb.Column[held.Owner](tx, `WITH RECURSIVE owners(name) AS (
@@ -238,9 +250,7 @@ func blankHeld(tx *sqldb.Tx, tombstones []*outbox.Message) error {
 			return err
 		}
 	}
-	// A sink's error may quote a message. A route that is still stuck says so again.
-	_, err = tx.Exec(`UPDATE postrider.routes SET error = 'the text of its last error was erased' WHERE error <> ''`)
-	return err
+	return blankQuotes(tx)
 }
 
 // eraseUnordered has no index to use, so it takes the log a stretch at a time.

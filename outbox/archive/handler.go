@@ -17,7 +17,7 @@ import (
 	"github.com/postrider/postrider/outbox"
 )
 
-// All, in a list of a [Grant], allows every value.
+// All allows every value, in a list of a [Grant].
 const All = "*"
 
 // A Grant is what the bearer of a token may read. Neither list may be empty.

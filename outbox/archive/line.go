@@ -59,6 +59,8 @@ func parseLine(store *outbox.Store, text []byte) (l line, err error) {
 	switch {
 	case !utf8.Valid(text): // the JSON decoder would replace the bytes in silence
 		return l, errors.New("it is not UTF-8")
+	case bytes.Contains(text, []byte("}\r{")):
+		return l, errors.New("its objects are separated by CR alone; save the file with LF or CRLF line ends")
 	case text[0] != '{':
 		return l, errors.New("it is not a JSON object; the file must have one object on each line")
 	}
@@ -69,7 +71,9 @@ func parseLine(store *outbox.Store, text []byte) (l line, err error) {
 		return l, fmt.Errorf("it is in format %d, and this build reads format %d", l.Format, lineFormat)
 	}
 	m := &l.m
-	if err := m.UnmarshalJSON(text); err != nil {
+	if err := m.UnmarshalJSON(text); errors.As(err, new(*time.ParseError)) {
+		return l, fmt.Errorf(`"occurred_at" must be an RFC 3339 time, such as 2020-01-02T03:04:05Z: %w`, err)
+	} else if err != nil {
 		return l, err
 	}
 	l.timed = !m.OccurredAt.IsZero()

@@ -19,7 +19,7 @@ func (a adapter) Commit() error   { return a.tx.Commit(context.Background()) }
 func (a adapter) Rollback() error { return a.tx.Rollback(context.Background()) }
 
 func (a adapter) QueryRows(ctx context.Context, query string, args ...any) (sqldb.Rows, error) {
-	result, err := a.tx.Query(ctx, query, args...) //nolint:sqlclosecheck // the caller closes them
+	result, err := a.tx.Query(ctx, query, args...)
 	return rows{result}, err
 }
 
