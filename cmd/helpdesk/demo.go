@@ -26,6 +26,7 @@ type demo struct {
 	count   uint
 	seed    uint64
 	serving bool
+	listen  string
 
 	out io.Writer
 	// The stores are the same one if --db is given.
@@ -66,7 +67,8 @@ whose names start with "demo-". It exits with 0 only if the report matches the t
 	}
 	cmd.Flags().UintVar(&d.count, "tickets", 400, "how many tickets to open")
 	cmd.Flags().Uint64Var(&d.seed, "seed", 1, "seed of the tickets' lives and of the disorder")
-	cmd.Flags().BoolVar(&d.serving, "serve", false, "keep traffic flowing, with planted failures for an operator to find")
+	cmd.Flags().BoolVar(&d.serving, "serve", false, "keep traffic flowing, with planted failures to find, and serve the console")
+	cmd.Flags().StringVar(&d.listen, "listen", "127.0.0.1:0", "`address` of the console, with --serve; port 0 is any free one")
 	return cmd
 }
 

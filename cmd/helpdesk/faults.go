@@ -6,9 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"time"
 
+	"github.com/postrider/postrider/admin"
 	"github.com/postrider/postrider/consumer"
 	"github.com/postrider/postrider/outbox"
 	"github.com/postrider/postrider/relay"
@@ -87,4 +89,23 @@ func (f *faults) route(consumer outbox.Sink) relay.Route {
 		return nil
 	}
 	return relay.Route{Name: faultTenant, Streams: outbox.Selection{Tenants: []string{faultTenant}}, Sink: outbox.SinkFunc(lossy)}
+}
+
+// stubbornArchive fails to repair the lost stream until an operator has acted on
+// a gap. A sound one would close the gap before anyone saw it.
+type stubbornArchive struct {
+	outbox.Archive
+	ops   *admin.Admin
+	lost  outbox.Stream
+	since time.Time
+}
+
+func (a *stubbornArchive) Fetch(ctx context.Context, spans []outbox.Span, each func([]outbox.Message) error) error {
+	if slices.Contains(spans, outbox.Span{Stream: a.lost, From: 2, To: 2}) {
+		actions, err := a.ops.Actions(ctx, admin.MaxLimit)
+		if !slices.ContainsFunc(actions, func(act admin.Action) bool { return strings.Contains(act.Verb, "gap") && act.At.After(a.since) }) {
+			return cmp.Or(err, errors.New("the archive timed out (planted by the demo)"))
+		}
+	}
+	return a.Archive.Fetch(ctx, spans, each)
 }

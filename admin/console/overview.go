@@ -1,0 +1,122 @@
+package console
+
+import (
+	"context"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/postrider/postrider/admin"
+)
+
+const (
+	statusLife = time.Second
+	// attentionAge is the default of "postrider status --max-age".
+	attentionAge = time.Minute
+)
+
+// A watch shares one reading of the status among all open pages, and keeps the
+// recent ones for the charts.
+type watch struct {
+	mu         sync.Mutex
+	latest     snapshot
+	freshUntil time.Time
+}
+
+// A snapshot is a status, with its totals and the samples that led up to it.
+type snapshot struct {
+	admin.Status
+	Problems         []problem
+	Owners           []ownerRow
+	Dead, Held, Gaps int64
+	GapSeconds       float64
+	// Lag is the longest.
+	Lag admin.Lag
+	// Partial is set if a database could not be read, so that the totals may be too low.
+	Partial bool
+	history []sample
+}
+
+type problem struct{ Text, Link string }
+
+type ownerRow struct {
+	admin.Progress
+	Owner admin.Owner
+	Gaps  int64
+	Error string
+}
+
+type sample struct {
+	at     time.Time
+	heads  int64
+	owners []ownerRow
+}
+
+func (w *watch) expire() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.freshUntil = time.Time{}
+}
+
+func (w *watch) read(ctx context.Context, ops *admin.Admin) snapshot {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if time.Now().Before(w.freshUntil) {
+		return w.latest
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), readTimeout) // others wait for this reading too
+	defer cancel()
+	s := summarize(ops.Status(ctx))
+	now := sample{at: time.Now(), owners: s.Owners}
+	s.history = slices.DeleteFunc(slices.Clone(w.latest.history), func(old sample) bool { return now.at.Sub(old.at) > longestSpan })
+	if !s.Partial {
+		for _, log := range s.Logs {
+			now.heads += log.Head
+		}
+		s.history = append(s.history, now)
+	}
+	w.latest, w.freshUntil = s, now.at.Add(statusLife)
+	return s
+}
+
+func summarize(status admin.Status, err error) snapshot {
+	s := snapshot{Status: status, Partial: err != nil}
+	for _, r := range status.Routes {
+		s.Owners = append(s.Owners, ownerRow{Progress: r.Progress, Owner: admin.RouteOwner(r.Name), Error: r.Error})
+	}
+	for _, c := range status.Consumers {
+		s.Owners = append(s.Owners, ownerRow{Progress: c.Progress, Owner: admin.ConsumerOwner(c.Name), Gaps: c.Gaps})
+		s.GapSeconds = max(s.GapSeconds, c.GapSeconds)
+	}
+	for _, o := range s.Owners {
+		s.Dead, s.Held, s.Gaps = s.Dead+o.Dead, s.Held+o.Held, s.Gaps+o.Gaps
+		if o.Lag != nil && o.Lag.Seconds > s.Lag.Seconds {
+			s.Lag = *o.Lag
+		}
+	}
+	texts := status.Problems(attentionAge)
+	if err != nil && !slices.ContainsFunc(status.Logs, func(log admin.Log) bool { return log.Error != "" }) {
+		texts = append(texts, err.Error())
+	}
+	for _, text := range texts {
+		p := problem{Text: text}
+		for phrase, page := range map[string]string{" has dead letters": "dead", " has held messages": "dead", " has had a gap": "gaps", " needs a rebuild": "rebuilds"} {
+			if strings.Contains(text, phrase) {
+				p.Link = page
+			}
+		}
+		s.Problems = append(s.Problems, p)
+	}
+	return s
+}
+
+// AppendRate is how fast the logs have grown in the last ten seconds, or -1 if that is not known yet.
+func (s snapshot) AppendRate() float64 {
+	first := slices.IndexFunc(s.history, func(old sample) bool { return time.Since(old.at) < 10*time.Second })
+	if first < 0 || first == len(s.history)-1 {
+		return -1
+	}
+	from, to := s.history[first], s.history[len(s.history)-1]
+	return max(float64(to.heads-from.heads)/to.at.Sub(from.at).Seconds(), 0)
+}
