@@ -2,6 +2,7 @@ package relay
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"time"
 
@@ -63,8 +64,7 @@ func (t *term) checkLog() error {
 		if furthestIntact, err = inLog(tx, t.furthest); err != nil || savedIntact && furthestIntact {
 			return err
 		}
-		_, err = tx.Exec(`UPDATE postrider.routes SET rewound_at = {now} WHERE name = $1`, t.Name)
-		return err
+		return t.recordLoss(tx)
 	})
 	switch {
 	case err != nil:
@@ -74,9 +74,44 @@ func (t *term) checkLog() error {
 		return outbox.Permanent(fmt.Errorf("%w; the saved cursor rests on event %q at position %d, so rewind the route to a position that the log still has",
 			outbox.ErrLogRewound, t.cursor.EventID(), t.cursor.Position()))
 	case !furthestIntact:
-		t.log.Error("the log has gone backwards: the database lost commits that may already have been sent; going on from the saved cursor",
-			"lost_event", t.furthest.EventID(), "lost_position", t.furthest.Position(), "saved_position", t.cursor.Position())
+		t.logLoss()
 	}
 	t.furthest = t.cursor
 	return nil
+}
+
+// checkFurthest is checkLog for a process that led and now stands by. The new
+// leader never read the lost commits, and so cannot miss them.
+func (r *runner) checkFurthest(ctx context.Context) error {
+	if r.furthest.Position() == 0 {
+		return nil
+	}
+	var intact bool
+	err := r.db.Update(ctx, func(tx *sqldb.Tx) (err error) {
+		if intact, err = inLog(tx, r.furthest); err != nil || intact {
+			return err
+		}
+		if err := tx.Guard(r.config.Lease); err != nil { // it locks the row that the leader writes
+			return err
+		}
+		return r.recordLoss(tx)
+	})
+	if err != nil {
+		return err
+	}
+	if !intact {
+		r.logLoss()
+	}
+	r.furthest = outbox.Cursor{}
+	return nil
+}
+
+func (r *runner) recordLoss(tx *sqldb.Tx) error {
+	_, err := tx.Exec(`UPDATE postrider.routes SET rewound_at = {now} WHERE name = $1`, r.Name)
+	return err
+}
+
+func (r *runner) logLoss() {
+	r.log.Error("the log has gone backwards: the database lost commits that may already have been sent; going on from the saved cursor",
+		"lost_event", r.furthest.EventID(), "lost_position", r.furthest.Position())
 }

@@ -3,6 +3,7 @@ package relay_test
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"testing"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/internal/testdb"
 	"github.com/postrider/postrider/outbox"
 	"github.com/postrider/postrider/relay"
@@ -109,6 +111,22 @@ func TestLostCommitsAboveTheSavedCursorAreReportedAndPassed(t *testing.T) {
 		s.waitFor(t, "x1", "y1", "z1")
 		require.Zero(t, s.count("b1"))
 		require.True(t, routeHas(t, store, `rewound_at IS NOT NULL`))
+	})
+}
+
+func TestLostCommitsAreReportedWhenAnotherProcessTakesOver(t *testing.T) {
+	each(t, func(t *testing.T, store *outbox.Store) {
+		write(t, store, "abc")
+		start(t, store, quick(), to(newSink(t)))
+		waitForRoute(t, store, `position = 3`)
+
+		// One transaction, as a failover is one step.
+		require.NoError(t, sqldb.Of(store).Update(t.Context(), func(tx *sqldb.Tx) error {
+			_, taken := tx.Exec(`UPDATE postrider.routes SET epoch = epoch + 1, leader = 'another', lease_until = {now} + 3600000000`)
+			_, lost := tx.Exec(`DELETE FROM postrider.messages WHERE position > 1`)
+			return errors.Join(taken, lost)
+		}))
+		waitForRoute(t, store, `rewound_at IS NOT NULL AND leader = 'another'`)
 	})
 }
 

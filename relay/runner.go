@@ -93,6 +93,9 @@ func (r *runner) turn(ctx context.Context, drain bool) error {
 		}
 	}
 	lease, err := r.acquire(ctx)
+	if err == nil && lease.epoch == 0 {
+		err = r.checkFurthest(ctx)
+	}
 	if err == nil || errors.Is(err, errPaused) {
 		r.health.report(partRoute, nil)
 		r.health.report(partLease, nil)
