@@ -181,7 +181,7 @@ func (w writer) writeOnce(ctx context.Context) error {
 		default:
 			t = w.book.newTicket()
 		}
-		n := 1 + w.random.IntN(6)
+		n := 1 + w.random.IntN(16)
 		before, events = append(before, t), append(events, t.several(w.random, n))
 		after, count = append(after, t), count+n
 	}
@@ -196,7 +196,7 @@ func (w writer) writeOnce(ctx context.Context) error {
 	}
 	// After a commit in doubt nobody knows the tickets' versions, so they are left.
 	for _, t := range map[check.Outcome][]ticket{check.Committed: after, check.RolledBack: before}[outcome] {
-		if w.random.IntN(8) > 0 {
+		if w.random.IntN(4) > 0 {
 			w.live <- t
 		}
 	}
