@@ -126,6 +126,8 @@ var ErrDifferences = errors.New("the live rows differ from a fresh fold")
 // ErrCannotRebuild reports a consumer that has no rows which follow from an archive.
 var ErrCannotRebuild = errors.New("it cannot be rebuilt")
 
+var errUnordered = fmt.Errorf("%w: some rows were folded from messages with no stream, which no archive serves", ErrCannotRebuild)
+
 // Rebuild folds the Archive into shadow tables, in this process, while the
 // consumer goes on serving and consuming. It compares them with the live tables
 // at equal versions, and writes the differences into those in one transaction.

@@ -86,7 +86,7 @@ func insertRebuild(tx *sqldb.Tx, name string, options RebuildOptions, by build) 
 		return err
 	}
 	if unordered {
-		return fmt.Errorf("%w: some rows were folded from messages with no stream, which no archive serves", ErrCannotRebuild)
+		return errUnordered
 	}
 	text, _ := json.Marshal(options) // plain fields always encode
 	// The count of shadows stays, so that the next worker drops any that are left.

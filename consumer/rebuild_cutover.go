@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/postrider/postrider/internal/sqldb"
+	"github.com/postrider/postrider/outbox"
 )
 
 const (
@@ -21,9 +22,13 @@ const (
 var errBehind = errors.New("the shadow is behind the live tables")
 
 func (b *rebuilder) checkCaughtUp(tx *sqldb.Tx) error {
-	var behind bool
-	err := tx.Row(`SELECT EXISTS (SELECT 1 FROM postrider.shadow_backlog WHERE consumer = $1)`, b.config.Name).Scan(&behind)
-	if behind {
+	var behind, unordered bool
+	err := tx.Row(`SELECT EXISTS (SELECT 1 FROM postrider.shadow_backlog WHERE consumer = $1), unordered
+		FROM postrider.revisions WHERE consumer = $1`, b.config.Name).Scan(&behind, &unordered)
+	switch {
+	case unordered:
+		return outbox.Permanent(errUnordered)
+	case behind:
 		return errBehind
 	}
 	return err
