@@ -6,6 +6,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/postrider/postrider/consumer"
+	"github.com/postrider/postrider/internal/testdb"
+	"github.com/postrider/postrider/outbox"
 )
 
 func TestRebuildDoesNotUndoAMessageWithNoStreamThatCameMeanwhile(t *testing.T) {
@@ -20,5 +22,17 @@ func TestRebuildDoesNotUndoAMessageWithNoStreamThatCameMeanwhile(t *testing.T) {
 		_, err = c.Rebuild(f.Context(), consumer.RebuildOptions{Accept: true})
 		require.ErrorContains(f, err, "messages with no stream")
 		f.is("x=9, y=1", f.letters)
+	})
+}
+
+func TestRebuildPassesOverAStreamThatHasYetToOpen(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		pages := pagesTable().OpensWith("page.copied")
+		c := f.consumer(consumer.Config{Archive: f.store}, consumer.Project(pages, addText), projectCopies(pages))
+		testdb.Append(f, f.store, pageStream("a"), typed{"x"}, outbox.Raw{ID: "bad", Type: "page.copied", Payload: []byte("{")})
+		testdb.Append(f, f.store, pageStream("b"), copied{"y"})
+		f.deliverLog(c)
+		f.is("bad dead/1", f.held)
+		require.Zero(f, f.rebuild(c, consumer.RebuildOptions{}).Differences())
 	})
 }

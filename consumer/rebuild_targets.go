@@ -17,6 +17,10 @@ type target struct {
 	version int64
 }
 
+// liveVersion is the target for a row of postrider.applied. A stream that has only
+// passed over versions has not opened, and so has nothing to fold.
+const liveVersion = `CASE WHEN version > passed THEN version ELSE 0 END`
+
 func (b *rebuilder) oneStream() bool { return b.job.Options.Stream != outbox.Stream{} }
 
 // nextTargets returns the next page of all the streams to fold.
@@ -30,10 +34,10 @@ func (b *rebuilder) nextTargets(ctx context.Context, afterLane string) (targets 
 		}
 		return targets, err
 	case b.oneStream():
-		return b.readTargets(ctx, `SELECT lane, version FROM postrider.applied WHERE consumer = $1 AND lane > $2 AND lane = $3`,
+		return b.readTargets(ctx, `SELECT lane, `+liveVersion+` FROM postrider.applied WHERE consumer = $1 AND lane > $2 AND lane = $3`,
 			b.config.Name, afterLane, b.job.Options.Stream.String())
 	}
-	return b.readTargets(ctx, `SELECT lane, version FROM postrider.applied WHERE consumer = $1 AND lane > $2 ORDER BY lane LIMIT $3`,
+	return b.readTargets(ctx, `SELECT lane, `+liveVersion+` FROM postrider.applied WHERE consumer = $1 AND lane > $2 ORDER BY lane LIMIT $3`,
 		b.config.Name, afterLane, maxRound)
 }
 
@@ -124,7 +128,7 @@ func (b *rebuilder) catchUp(ctx context.Context) (count int, err error) {
 					lanes[t.lane] = t.version
 				}
 				return err
-			}, `SELECT seq, lane, (SELECT version FROM postrider.applied a WHERE a.consumer = $1 AND a.lane = k.lane)
+			}, `SELECT seq, lane, (SELECT `+liveVersion+` FROM postrider.applied a WHERE a.consumer = $1 AND a.lane = k.lane)
 				FROM postrider.shadow_backlog k WHERE consumer = $1 AND seq > $2 ORDER BY seq LIMIT $3`, b.config.Name, after, maxRound)
 		})
 		if err != nil || len(seqs) == 0 {
