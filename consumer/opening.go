@@ -69,13 +69,18 @@ func (c *Consumer) canStartFrom(m *outbox.Message) bool {
 	if c.effects {
 		return c.beforeStart(m)
 	}
-	handlers := c.byType[m.Type]
-	for _, t := range c.tables {
+	return c.tablesStartFrom(m) && (!c.transactional || slices.ContainsFunc(c.byType[m.Type], func(h *Handler) bool { return h.inTx != nil }))
+}
+
+// tablesStartFrom is canStartFrom for the projections alone.
+func (r *routing) tablesStartFrom(m *outbox.Message) bool {
+	handlers := r.byType[m.Type]
+	for _, t := range r.tables {
 		if (t.streamType == "" || t.streamType == m.Stream.Type) && !slices.ContainsFunc(handlers, func(h *Handler) bool { return h.table == t }) {
 			return false
 		}
 	}
-	return len(handlers) > 0 && c.canOpen(m) && (!c.transactional || slices.ContainsFunc(handlers, func(h *Handler) bool { return h.inTx != nil }))
+	return len(handlers) > 0 && r.canOpen(m)
 }
 
 // unopened reports whether nothing of the stream has been applied. A skip or a

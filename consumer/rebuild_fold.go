@@ -150,7 +150,7 @@ func (b *rebuilder) loadReplays(ctx context.Context, targets []target) ([]*repla
 // isNext reports whether m follows what has been folded, or may stand in for what is gone.
 func (b *rebuilder) isNext(r *replay, m *outbox.Message) bool {
 	return r.folded < m.Version && m.Version <= r.version &&
-		(m.Version == r.folded+1 || m.Erased || r.pruned && !r.opened && m.Baseline && b.canStartFrom(m))
+		(m.Version == r.folded+1 || m.Erased || r.pruned && !r.opened && m.Baseline && b.tablesStartFrom(m))
 }
 
 // foldBatch folds one batch of history into the shadow, in one transaction.
