@@ -94,13 +94,14 @@ func (b *rebuilder) compare(ctx context.Context) (cutOver bool, err error) {
 // A pair is a live table, "l" in statements, and its shadow, "r".
 type pair struct {
 	*table
-	shadow *table
+	shadow   *table
+	postgres bool
 }
 
 func (b *rebuilder) pairs() (pairs []pair) {
 	for n, t := range b.tables {
 		if !b.oneStream() || t.streamType == b.job.Options.Stream.Type {
-			pairs = append(pairs, pair{t, b.shadowOf(n)})
+			pairs = append(pairs, pair{t, b.shadowOf(n), b.db.IsPostgres()})
 		}
 	}
 	return pairs
@@ -114,13 +115,19 @@ func (p pair) sameKey() string {
 	return list(p.columns[:p.keys], " AND ", func(i int, c column) string { return of("l")(i, c) + " = " + of("r")(i, c) })
 }
 
-// sameValues compares JSON as text, since PostgreSQL's json has no equality.
+// sameValues is the condition for equal rows. It is false if either is missing.
 func (p pair) sameValues() string {
 	return list(p.columns, " AND ", func(i int, c column) string {
-		if c.storage == asJSON {
-			return asTextOf("l")(i, c) + " = " + asTextOf("r")(i, c)
+		l, r := of("l")(i, c), of("r")(i, c)
+		switch {
+		case i < p.keys:
+		case c.storage == asFloat && p.streamType == "": // streams come in no order, and the rounding of a sum depends on it
+			l, r = "CAST("+l+" AS double precision)", "CAST("+r+" AS double precision)"
+			return fmt.Sprintf("coalesce(abs(%s - %s) <= 1e-10 * greatest(1, abs(%[2]s)), %[1]s IS NOT DISTINCT FROM %[2]s)", l, r)
+		case c.storage == asJSON, p.postgres && (c.storage == asText || c.storage == asBytes): // it may be json or xml, which have no equality
+			l, r = "CAST("+l+" AS text)", "CAST("+r+" AS text)"
 		}
-		return of("l")(i, c) + " IS NOT DISTINCT FROM " + of("r")(i, c)
+		return l + " IS NOT DISTINCT FROM " + r
 	})
 }
 
