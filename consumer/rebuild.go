@@ -93,6 +93,7 @@ type TableComparison struct {
 	Extra     int64 `json:"extra"`
 	Different int64 `json:"different"`
 	// Values is the distribution of the chosen columns, up to 50 values of each.
+	// It quotes rows, so any erasure clears it, and Examples too.
 	Values []ValueCount `json:"values,omitempty"`
 	// Examples are up to 20 rows of each kind of difference.
 	Examples []RowDifference `json:"examples,omitempty"`

@@ -41,6 +41,10 @@ func (b *rebuilder) noteChanged(stream outbox.Stream) {
 func (b *rebuilder) compare(ctx context.Context) (cutOver bool, err error) {
 	var tables []TableComparison
 	err = b.atEqualVersions(ctx, func(time.Time) error {
+		// An erasure that the snapshot misses clears this mark, and then no row is quoted.
+		if err := b.fenced(ctx, func(tx *sqldb.Tx) error { return b.set(tx, `examples = '[]'`) }); err != nil {
+			return err
+		}
 		var thawing sync.WaitGroup
 		defer thawing.Wait()
 		return b.slow.View(ctx, func(tx *sqldb.Tx) error {
@@ -69,12 +73,11 @@ func (b *rebuilder) compare(ctx context.Context) (cutOver bool, err error) {
 	}
 
 	differ := slices.ContainsFunc(tables, func(t TableComparison) bool { return t.Extra+t.Different > 0 || t.Missing > 0 && !b.job.Fill })
-	examples := map[string][]RowDifference{}
+	withQuotes, _ := json.Marshal(tables) // plain fields always encode
 	for i := range tables {
-		examples[tables[i].Table], tables[i].Examples = tables[i].Examples, nil
+		tables[i].Values, tables[i].Examples = nil, nil
 	}
-	comparisonJSON, _ := json.Marshal(tables) // plain fields always encode
-	examplesJSON, _ := json.Marshal(examples)
+	countsOnly, _ := json.Marshal(tables)
 	err = b.fenced(ctx, func(tx *sqldb.Tx) error {
 		if err := tx.Row(`SELECT accepted FROM postrider.rebuilds WHERE consumer = $1`, b.config.Name).Scan(&b.job.Options.Accept); err != nil {
 			return err
@@ -86,7 +89,8 @@ func (b *rebuilder) compare(ctx context.Context) (cutOver bool, err error) {
 			state = RebuildWaiting
 		}
 		cutOver = state == RebuildComparing
-		return b.set(tx, `state = $2, comparison = $3, examples = $4, frozen_until = 0`, string(state), string(comparisonJSON), string(examplesJSON))
+		return b.set(tx, `state = $2, comparison = $3, examples = CASE WHEN examples = '' THEN '' ELSE $4 END, frozen_until = 0`,
+			string(state), string(countsOnly), string(withQuotes))
 	})
 	return cutOver && err == nil, err
 }

@@ -141,14 +141,15 @@ func readRebuild(ctx context.Context, db sqldb.DB, name string) (rebuild Rebuild
 }
 
 func scanRebuild(tx *sqldb.Tx, name string) (r Rebuild, err error) {
-	var options, comparison, examples []byte
+	var options, comparison []byte
 	var accepted bool
 	var pausedFor int64
 	var startedAt, updatedAt sql.NullInt64
 	err = tx.Row(`SELECT id, state, options, revision, types, fill, accepted, lease_until > {now} AND `+underWay+`, after_lane, shadows,
-		done, total, rate, paused_for, started_at, updated_at, error, comparison, examples FROM postrider.rebuilds WHERE consumer = $1`, name).
+		done, total, rate, paused_for, started_at, updated_at, error,
+		CASE WHEN examples IN ('', '[]') THEN comparison ELSE examples END FROM postrider.rebuilds WHERE consumer = $1`, name).
 		Scan(&r.id, &r.State, &options, &r.Revision, &r.types, &r.Fill, &accepted, &r.Working, &r.afterLane, &r.shadows,
-			&r.Done, &r.Total, &r.Rate, &pausedFor, &startedAt, &updatedAt, &r.Error, &comparison, &examples)
+			&r.Done, &r.Total, &r.Rate, &pausedFor, &startedAt, &updatedAt, &r.Error, &comparison)
 	if errors.Is(err, sql.ErrNoRows) {
 		return r, ErrNoRebuild
 	} else if err != nil {
@@ -159,13 +160,6 @@ func scanRebuild(tx *sqldb.Tx, name string) (r Rebuild, err error) {
 	r.Options.Accept = accepted
 	if len(comparison) > 0 {
 		err = cmp.Or(err, json.Unmarshal(comparison, &r.Tables))
-	}
-	var byTable map[string][]RowDifference
-	if len(examples) > 0 {
-		err = cmp.Or(err, json.Unmarshal(examples, &byTable))
-	}
-	for i := range r.Tables {
-		r.Tables[i].Examples = byTable[r.Tables[i].Table]
 	}
 	return r, err
 }

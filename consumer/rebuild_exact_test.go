@@ -1,6 +1,7 @@
 package consumer_test
 
 import (
+	"errors"
 	"testing"
 	"time"
 
@@ -93,4 +94,64 @@ func TestRebuildOfTablesMadeByHand(t *testing.T) {
 		require.EqualValues(f, 2, f.rebuild(c, consumer.RebuildOptions{Accept: true}).Differences())
 		require.Equal(f, "12 kept, 3 new, 4 new", f.rows(`SELECT CAST(text AS text) || ' ' || note FROM `+name+` ORDER BY id`))
 	})
+}
+
+func TestAnErasureClearsAllThatARebuildQuotes(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		c := f.consumer(consumer.Config{Archive: f.store}, projectPages())
+		f.write("a", "secret")
+		f.write("b", "private")
+		f.deliverLog(c)
+		record := func() string { return f.rows(`SELECT comparison || examples || error FROM postrider.rebuilds`) }
+		erase := func(id string) {
+			_, err := archive.EraseStreams(f.Context(), f.store, []outbox.Stream{pageStream(id)}, archive.EraseConfig{})
+			require.NoError(f, err)
+			f.deliverLog(c)
+		}
+
+		f.rebuild(c, consumer.RebuildOptions{Columns: []string{"text"}})
+		require.Contains(f, record(), "secret")
+		erase("a")
+		require.NotContains(f, record(), "secret")
+
+		_, err := f.consumer(consumer.Config{Archive: f.store}, consumer.Project(pagesTable(), func(p *page, m outbox.Message, e typed) error {
+			if p.Text += e.Text; p.Text == "private" {
+				return errors.New(p.Text)
+			}
+			return nil
+		})).Reconcile(f.Context())
+		require.ErrorContains(f, err, "private")
+		erase("b")
+		require.NotContains(f, record(), "private")
+	})
+}
+
+func TestAnErasureDuringTheComparisonIsNotQuotedAfterIt(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, testdb.Open(t, testdb.PostgresURL(t)))
+	c := f.consumer(consumer.Config{Archive: f.store}, projectPages(), countLetters())
+	f.write("a", "secret")
+	f.deliverLog(c)
+	f.exec(`UPDATE pages SET text = 'wrong'`)
+
+	// With a lock on the second table, the comparison stops halfway.
+	blocker, err := f.store.DB().BeginTx(f.Context(), nil)
+	require.NoError(f, err)
+	defer func() { _ = blocker.Rollback() }()
+	ended := make(chan error, 1)
+	go func() {
+		_, err := c.Rebuild(f.Context(), consumer.RebuildOptions{CompareOnly: true, Archive: spyArchive{f.store, func([]outbox.Message) error {
+			_, err := blocker.ExecContext(f.Context(), `LOCK TABLE letters`)
+			return err
+		}}})
+		ended <- err
+	}()
+	f.becomes("1", func() string {
+		return f.rows(`SELECT count(*) FROM pg_locks WHERE relation = 'letters'::regclass AND NOT granted
+			AND database = (SELECT oid FROM pg_database WHERE datname = current_database())`)
+	})
+	f.publish(c, tombstone("a", 7))
+	require.NoError(f, blocker.Rollback())
+	require.ErrorIs(f, <-ended, consumer.ErrDifferences)
+	require.NotContains(f, f.rows(`SELECT examples FROM postrider.rebuilds`), "secret")
 }

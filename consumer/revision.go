@@ -88,7 +88,7 @@ func (c *Consumer) advertise(tx *sqldb.Tx) (wanted bool, err error) {
 }
 
 // rebuildView is what a round knows of rebuilds.
-type rebuildView struct{ shadowed, unordered, hasExamples bool }
+type rebuildView struct{ shadowed, unordered, recorded bool }
 
 // checkRebuild keeps a round from tables that it must not write to now.
 func (r *round) checkRebuild() error {
@@ -97,10 +97,10 @@ func (r *round) checkRebuild() error {
 	}
 	var built build
 	var filling, frozen bool
-	err := r.tx.Row(`SELECT v.revision, rebuilt_types, unordered, coalesce(examples <> '', false),
+	err := r.tx.Row(`SELECT v.revision, rebuilt_types, unordered, state IS NOT NULL,
 			coalesce(`+underWay+`, false), coalesce(fill AND `+underWay+`, false), coalesce(frozen_until > {now}, false)
 		FROM postrider.revisions v LEFT JOIN postrider.rebuilds USING (consumer) WHERE consumer = $1`, r.config.Name).
-		Scan(&built.revision, &built.types, &r.rebuild.unordered, &r.rebuild.hasExamples, &r.rebuild.shadowed, &filling, &frozen)
+		Scan(&built.revision, &built.types, &r.rebuild.unordered, &r.rebuild.recorded, &r.rebuild.shadowed, &filling, &frozen)
 	switch {
 	case err != nil:
 		r.startedAt.Store(nil) // the row may have been lost in a restore
@@ -129,8 +129,10 @@ func (r *round) noteForRebuild() error {
 	if err == nil && !r.rebuild.unordered && slices.ContainsFunc(r.applying, projectsWithNoStream) {
 		_, err = r.tx.Exec(`UPDATE postrider.revisions SET unordered = true WHERE consumer = $1`, r.config.Name)
 	}
-	if err == nil && r.rebuild.hasExamples && slices.ContainsFunc(r.applying, func(it *item) bool { return it.Erased }) {
-		_, err = r.tx.Exec(`UPDATE postrider.rebuilds SET examples = '' WHERE consumer = $1`, r.config.Name)
+	if err == nil && r.rebuild.recorded && slices.ContainsFunc(r.applying, func(it *item) bool { return it.Erased }) {
+		_, err = r.tx.Exec(`UPDATE postrider.rebuilds SET examples = '',
+			error = CASE WHEN state = 'failed' THEN 'an erasure has since removed the cause, which may have quoted a payload' ELSE '' END
+			WHERE consumer = $1 AND (examples <> '' OR error <> '')`, r.config.Name)
 	}
 	return err
 }
