@@ -132,6 +132,11 @@ type badData struct{ error }
 
 func (e badData) Unwrap() error { return e.error }
 
+func causedByData(err error) bool {
+	_, bad := errors.AsType[badData](err)
+	return bad || refusesData(err)
+}
+
 // refusesData reports whether the database has refused some value. A trigger may
 // do so with a state of its own, which is in none of PostgreSQL's classes.
 func refusesData(err error) bool {
@@ -151,8 +156,7 @@ func (c *Consumer) isolate(ctx context.Context, items []*item, committed func(*r
 			committed(r)
 			return nil
 		}
-		_, bad := errors.AsType[badData](err)
-		bad = bad || refusesData(err)
+		bad := causedByData(err)
 		again := errors.Is(err, errBlamed) || errors.Is(err, errRace) || sqldb.IsContention(err)
 		switch {
 		case ctx.Err() != nil:

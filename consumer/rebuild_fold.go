@@ -56,7 +56,7 @@ func (b *rebuilder) foldUpTo(ctx context.Context, targets []target) error {
 		}
 	}
 	for len(spans) > 0 {
-		err := b.fetchAhead(ctx, spans, func(messages []outbox.Message) error { return b.foldBatch(ctx, byStream, messages) })
+		err := b.fetchAhead(ctx, spans, func(batch []*item) error { return b.foldBatch(ctx, byStream, batch) })
 		pruned, ok := errors.AsType[*outbox.PrunedError](err)
 		if spans = nil; !ok && err != nil {
 			return err
@@ -87,21 +87,26 @@ func (b *rebuilder) foldUpTo(ctx context.Context, targets []target) error {
 }
 
 // fetchAhead fetches the next batch while each works on the last.
-func (b *rebuilder) fetchAhead(ctx context.Context, spans []outbox.Span, each func([]outbox.Message) error) error {
+func (b *rebuilder) fetchAhead(ctx context.Context, spans []outbox.Span, each func([]*item) error) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	batches := make(chan []outbox.Message)
+	batches := make(chan []*item)
 	var fetchErr, err error
 	go func() {
 		defer close(batches)
 		fetchErr = b.archive.Fetch(ctx, spans, func(messages []outbox.Message) error {
-			batches <- slices.Clone(messages)
+			block, batch := make([]item, len(messages)), make([]*item, len(messages))
+			messages = slices.Clone(messages)
+			for i := range messages {
+				block[i].Message, batch[i] = &messages[i], &block[i]
+			}
+			batches <- batch
 			return ctx.Err()
 		})
 	}()
-	for messages := range batches {
+	for batch := range batches {
 		if err == nil {
-			if err = each(messages); err != nil {
+			if err = each(batch); err != nil {
 				cancel()
 			}
 		}
@@ -153,41 +158,50 @@ func (b *rebuilder) isNext(r *replay, m *outbox.Message) bool {
 		(m.Version == r.folded+1 || m.Erased || r.pruned && !r.opened && m.Baseline && b.tablesStartFrom(m))
 }
 
-// foldBatch folds one batch of history into the shadow, in one transaction.
-func (b *rebuilder) foldBatch(ctx context.Context, byStream map[outbox.Stream]*replay, messages []outbox.Message) error {
-	bound := make([]item, len(messages))
+// foldBatch folds one batch of history into the shadow, in one transaction. If the
+// shadow refuses a value, it goes on in halves to find the event.
+func (b *rebuilder) foldBatch(ctx context.Context, byStream map[outbox.Stream]*replay, batch []*item) error {
 	before := map[*replay]replay{}
-	for i := range messages {
-		it := &bound[i]
-		it.Message = &messages[i]
-		if _, known := b.byType[it.Type]; known || it.Erased {
-			it.bind(b.routing)
-		} else {
-			it.failure = errors.New("this build neither handles nor ignores the type")
-		}
+	for _, it := range batch {
 		if r := byStream[it.Stream]; r != nil {
 			before[r] = *r
 		}
 	}
 	for {
-		items, err := b.admit(byStream, bound)
+		items, err := b.admit(byStream, batch)
 		if err != nil {
 			return err
 		}
-		err = b.fenced(ctx, func(tx *sqldb.Tx) error { return b.saveShadow(tx, items, before) })
-		if !errors.Is(err, errBlamed) {
-			return err
+		if err = b.fenced(ctx, func(tx *sqldb.Tx) error { return b.saveShadow(tx, items, before) }); err == nil {
+			return nil
 		}
 		for r, was := range before {
 			*r = was
 		}
+		switch {
+		case errors.Is(err, errBlamed):
+		case causedByData(err) && len(batch) > 1:
+			if err := b.foldBatch(ctx, byStream, batch[:len(batch)/2]); err != nil {
+				return err
+			}
+			return b.foldBatch(ctx, byStream, batch[len(batch)/2:])
+		case causedByData(err) && batch[0].failure == nil:
+			batch[0].failure = err
+		default:
+			return err
+		}
 	}
 }
 
+var errUnknownType = errors.New("this build neither handles nor ignores the type")
+
 // admit is the gate for history: it moves the replays on, and returns the items to fold.
-func (b *rebuilder) admit(byStream map[outbox.Stream]*replay, bound []item) (items []*item, err error) {
-	for i := range bound {
-		it := &bound[i]
+func (b *rebuilder) admit(byStream map[outbox.Stream]*replay, batch []*item) (items []*item, err error) {
+	for _, it := range batch {
+		if _, known := b.byType[it.Type]; !known && !it.Erased {
+			it.failure = errUnknownType
+		}
+		it.bind(b.routing) // afresh, since a fold that was rolled back may have changed the event
 		r := byStream[it.Stream]
 		switch {
 		case r == nil || !b.isNext(r, it.Message):

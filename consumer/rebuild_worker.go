@@ -71,15 +71,19 @@ func (b *rebuilder) leased(ctx context.Context) error {
 			}
 		}
 	})
-	err := b.work(work)
+	unfit := cmp.Or(b.checkRebuildable(b.archive), b.checkOptions())
+	err := unfit
+	if err == nil {
+		err = b.work(work)
+	}
 	if errors.Is(context.Cause(work), errRebuildLost) || errors.Is(err, errRebuildLost) {
 		err = nil
 	}
 	stop(nil)
 	renewing.Wait()
 
-	_, bad := errors.AsType[badData](err)
-	failed := bad || outbox.IsPermanent(err) || sqldb.IsBadData(err)
+	// A fill that ended here would let the consumer go live without its history.
+	failed := unfit != nil || needsAFix(err) && !b.job.Fill
 	problem := held.ErrorText(err)
 	if ctx.Err() != nil {
 		failed, problem = false, ""
@@ -90,6 +94,17 @@ func (b *rebuilder) leased(ctx context.Context) error {
 		state = CASE WHEN $4 THEN 'failed' ELSE state END WHERE consumer = $1 AND worker = $2 AND `+underWay, b.config.Name, b.worker, problem, failed)
 	if failed {
 		return unrecorded // the row has the cause, which may quote a payload and so is not logged
+	}
+	return err
+}
+
+func needsAFix(err error) bool { return outbox.IsPermanent(err) || causedByData(err) }
+
+// takeRebuild is workOnRebuild for Run, whose errors are logged and so must quote no payload.
+func (c *Consumer) takeRebuild(ctx context.Context) error {
+	err := c.workOnRebuild(ctx, c.config.Archive)
+	if needsAFix(err) {
+		return errors.New("the fill cannot go on; 'postrider rebuild show' gives the cause")
 	}
 	return err
 }
@@ -117,9 +132,6 @@ func (b *rebuilder) set(tx *sqldb.Tx, assignments string, args ...any) error {
 }
 
 func (b *rebuilder) work(ctx context.Context) error {
-	if err := cmp.Or(b.checkRebuildable(b.archive), b.checkColumns()); err != nil {
-		return outbox.Permanent(err)
-	}
 	if b.job.State == RebuildRequested {
 		if err := b.createShadows(ctx); err != nil {
 			return err
@@ -207,7 +219,7 @@ func (b *rebuilder) dropShadowsIfEnded(ctx context.Context) error {
 	})
 }
 
-func (b *rebuilder) checkColumns() error {
+func (b *rebuilder) checkOptions() error {
 	for _, name := range b.job.Options.Columns {
 		if !slices.ContainsFunc(b.tables, func(t *table) bool { return t.hasColumn(name) }) {
 			return fmt.Errorf("none of its tables has a column %q", name)

@@ -54,7 +54,7 @@ func (c *Consumer) Run(ctx context.Context, sources ...outbox.Source) error {
 	loop("expire the inbox", expiryDue, c.whenDue("expired_at", c.expiryInterval(), c.expireInbox), "")
 	rebuildDue := newSignal()
 	group.Go(func() error { return c.watchRebuilds(ctx, rebuildDue) })
-	loop("rebuild", rebuildDue, func(ctx context.Context) error { return c.workOnRebuild(ctx, c.config.Archive) }, "")
+	loop("rebuild", rebuildDue, c.takeRebuild, "")
 	return c.named(group.Wait())
 }
 

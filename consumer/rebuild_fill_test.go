@@ -1,0 +1,45 @@
+package consumer_test
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/postrider/postrider/consumer"
+	"github.com/postrider/postrider/outbox"
+)
+
+func TestAValueThatCannotBeStoredIsTracedToItsEvent(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		f.write("a", "x!y")
+		f.write("b", "z")
+		withNUL := consumer.Project(pagesTable(), func(p *page, _ outbox.Message, e typed) error {
+			p.Text += strings.ReplaceAll(e.Text, "!", "\x00")
+			return nil
+		})
+		c := f.consumer(consumer.Config{Archive: f.store}, withNUL)
+		require.True(f, f.rebuild(c, consumer.RebuildOptions{}).Fill)
+		f.is("a=x, b=z", f.pages)
+
+		f.deliverLog(f.consumer(consumer.Config{}, projectPages()))
+		_, err := c.Reconcile(f.Context())
+		require.ErrorContains(f, err, `stream "acme/page/a", version 2 (page.typed): column text`)
+	})
+}
+
+func TestAFillThatTheTableRefusesWaitsAndDoesNotGoLiveWithoutHistory(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		f.exec(`CREATE TABLE pages (tenant text, id text, text text CHECK (text <> 'x'), PRIMARY KEY (tenant, id))`)
+		f.write("a", "x")
+		c := f.consumer(consumer.Config{Archive: f.store, FillFromHistory: true}, projectPages())
+		_, err := c.Rebuild(f.Context(), consumer.RebuildOptions{})
+		require.Error(f, err)
+		require.Contains(f, strings.ToLower(f.rows(`SELECT error FROM postrider.rebuilds`)), "check constraint")
+		require.NotEmpty(f, c.Publish(f.Context(), []outbox.Message{msg("b", 1, "y")}))
+
+		f.exec(`DROP TABLE pages`)
+		f.run(f.consumer(consumer.Config{Archive: f.store, FillFromHistory: true}, projectPages()))
+		f.becomes("a=x", f.pages)
+	})
+}
