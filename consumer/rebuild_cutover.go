@@ -141,7 +141,8 @@ func (b *rebuilder) writeRevision(tx *sqldb.Tx) error {
 		exec(!b.oneStream(), `DELETE FROM postrider.skipped_types WHERE consumer = $1 AND type = ANY($2)`, name, b.projectedTypes()),
 		exec(b.job.Fill, `INSERT INTO postrider.applied (consumer, lane, version) SELECT consumer, lane, version FROM postrider.shadow_versions
 			WHERE consumer = $1 ON CONFLICT (consumer, lane) DO UPDATE SET version = excluded.version`, name),
-		exec(b.job.Fill, `UPDATE postrider.held SET next_try = {now} WHERE owner = $1 AND reason IN ('gap', 'no_baseline')`, string(b.owner)),
+		exec(b.job.Fill, `UPDATE postrider.held AS h SET next_try = {now} WHERE owner = $1 AND (reason IN ('gap', 'no_baseline')
+			OR version <= (SELECT version FROM postrider.applied a WHERE a.consumer = $2 AND a.lane = h.lane))`, string(b.owner), name),
 		// Comparing heads at once finds the streams at which the fill had to stop.
 		exec(b.job.Fill, `UPDATE postrider.consumers SET compared_at = 0 WHERE name = $1`, name))
 }

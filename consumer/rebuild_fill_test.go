@@ -3,10 +3,12 @@ package consumer_test
 import (
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/postrider/postrider/consumer"
+	"github.com/postrider/postrider/internal/testdb"
 	"github.com/postrider/postrider/outbox"
 )
 
@@ -41,5 +43,38 @@ func TestAFillThatTheTableRefusesWaitsAndDoesNotGoLiveWithoutHistory(t *testing.
 		f.exec(`DROP TABLE pages`)
 		f.run(f.consumer(consumer.Config{Archive: f.store, FillFromHistory: true}, projectPages()))
 		f.becomes("a=x", f.pages)
+	})
+}
+
+func TestAFillCountsStreamsThatFeedOnlySharedRows(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		testdb.Append(f, f.store, pageStream("a"), copied{"c"})
+		testdb.Append(f, f.store, outbox.Stream{Type: "note", ID: "1"}, typed{"x"})
+		testdb.Append(f, f.store, outbox.Stream{Type: "order", ID: "1"}, outbox.Raw{Type: "order.placed"})
+		f.rebuild(f.consumer(consumer.Config{Archive: f.store}, projectCopies(pagesTable()), countLetters()), consumer.RebuildOptions{})
+		f.is("a=c", f.pages)
+		f.is("x=1", f.letters)
+		require.Equal(f, "2", f.rows(`SELECT count(*) FROM postrider.applied`))
+	})
+}
+
+func TestAStreamWhoseFirstEventFailsInAFillIsHeld(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		testdb.Append(f, f.store, pageStream("a"), outbox.Raw{ID: "bad", Type: "page.typed", Payload: []byte("{")})
+		f.run(f.consumer(consumer.Config{Archive: f.store, FillFromHistory: true, GapGrace: time.Millisecond, CompareInterval: time.Millisecond}, projectPages()))
+		f.becomes("bad dead/1", f.held)
+	})
+}
+
+func TestAFillClearsTheDeadLettersThatItHasFolded(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		f.write("a", "x")
+		f.deliverLog(f.consumer(consumer.Config{MaxAttempts: 1}, consumer.Project(pagesTable(), func(*page, outbox.Message, typed) error { panic("boom") })))
+		c := f.consumer(consumer.Config{Archive: f.store}, projectPages())
+		require.True(f, f.rebuild(c, consumer.RebuildOptions{}).Fill)
+		f.publish(c, msg("a", 2, "y"))
+		f.drain(c)
+		f.is("a=xy", f.pages)
+		f.is("", f.held)
 	})
 }

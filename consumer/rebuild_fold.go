@@ -136,7 +136,7 @@ func (b *rebuilder) loadReplays(ctx context.Context, targets []target) ([]*repla
 				return err
 			}
 			if d.Version == 0 { // not a discard, but the shadow's version
-				replays[n].folded, replays[n].opened = d.LastVersion, true
+				replays[n].folded, replays[n].opened = d.LastVersion, d.LastVersion > 0
 			} else {
 				replays[n].discards = append(replays[n].discards, d)
 			}
@@ -241,6 +241,8 @@ func (b *rebuilder) saveShadow(tx *sqldb.Tx, items []*item, before map[*replay]r
 		if r.opened && r.folded > was.folded {
 			versions.Add(r.lane, r.folded)
 			events += r.folded - was.folded
+		} else if !r.opened && b.job.Fill && b.hasTableFor(r.stream.Type) {
+			versions.Add(r.lane, 0) // so that comparing heads finds it
 		}
 	}
 	if _, err := tx.Exec(`INSERT INTO postrider.shadow_versions SELECT $1, lane, version FROM {set} WHERE true

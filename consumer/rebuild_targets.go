@@ -41,15 +41,20 @@ func (b *rebuilder) nextTargets(ctx context.Context, afterLane string) (targets 
 		b.config.Name, afterLane, maxRound)
 }
 
-// fillSelection is the configured streams or, failing that, those that have rows of their own.
+// fillSelection is the configured streams or, failing that, all that could reach a table.
 func (b *rebuilder) fillSelection() outbox.Selection {
 	selection := b.config.Streams
-	for _, t := range b.tables {
-		if len(b.config.Streams.StreamTypes) == 0 && t.streamType != "" {
-			selection.StreamTypes = append(slices.Clip(selection.StreamTypes), t.streamType)
+	if len(selection.StreamTypes) == 0 && !b.hasTableFor("") { // any stream may feed a shared row
+		selection.StreamTypes = nil
+		for _, t := range b.tables {
+			selection.StreamTypes = append(selection.StreamTypes, t.streamType)
 		}
 	}
 	return selection
+}
+
+func (r *routing) hasTableFor(streamType string) bool {
+	return slices.ContainsFunc(r.tables, func(t *table) bool { return t.streamType == streamType })
 }
 
 func (b *rebuilder) readTargets(ctx context.Context, query string, args ...any) (targets []target, err error) {
