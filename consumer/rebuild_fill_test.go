@@ -78,3 +78,23 @@ func TestAFillClearsTheDeadLettersThatItHasFolded(t *testing.T) {
 		f.is("", f.held)
 	})
 }
+
+func TestAFillRaisesNoGaps(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		f.write("a", "x")
+		proceed := make(chan struct{})
+		slow := spyArchive{f.store, func([]outbox.Message) error {
+			<-proceed
+			return nil
+		}}
+		f.run(f.consumer(consumer.Config{Archive: slow, FillFromHistory: true, Streams: outbox.Selection{StreamTypes: []string{"page"}},
+			GapGrace: time.Millisecond, CompareInterval: time.Millisecond}, projectPages()))
+		defer close(proceed)
+		f.becomes("folding", f.rebuildState)
+		for range 2 { // pulses
+			f.exec(`UPDATE postrider.consumers SET seen_at = 0`)
+			f.becomes("1", func() string { return f.rows(`SELECT count(*) FROM postrider.consumers WHERE seen_at > 0`) })
+		}
+		f.is("", f.gaps)
+	})
+}

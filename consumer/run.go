@@ -121,7 +121,7 @@ func (c *Consumer) pulse(ctx context.Context, compareDue, expiryDue signal) erro
 			err = c.db.Update(ctx, func(tx *sqldb.Tx) error {
 				return tx.Row(`
 					UPDATE postrider.consumers SET seen_at = {now}, rate = `+sqldb.Rate("seen_at", "$2")+`
-					WHERE name = $1 RETURNING paused,
+					WHERE name = $1 RETURNING paused OR EXISTS (SELECT 1 FROM postrider.rebuilds WHERE consumer = $1 AND fill AND `+underWay+`),
 						EXISTS (SELECT 1 FROM postrider.held WHERE owner = $3 AND next_try <= {now} + $5)
 							OR EXISTS (SELECT 1 FROM postrider.held WHERE owner = $3 AND reason = 'unhandled' AND type = ANY($4)),
 						EXISTS (SELECT 1 FROM postrider.gaps WHERE consumer = $1 AND next_try <= {now} + $5 AND ($6 OR skip <> '')),
