@@ -196,8 +196,10 @@ func (c *Consumer) watchRebuilds(ctx context.Context, due signal) error {
 		err := c.register(ctx)
 		if err == nil {
 			err = c.db.Update(ctx, func(tx *sqldb.Tx) (err error) {
-				wanted, err = c.advertise(tx)
-				return err
+				if wanted, err = c.advertise(tx); err != nil {
+					return err
+				}
+				return c.settleOrphan(tx)
 			})
 		}
 		if errors.Is(err, ErrOutdated) {

@@ -1,6 +1,7 @@
 package consumer_test
 
 import (
+	"errors"
 	"strings"
 	"testing"
 	"time"
@@ -96,5 +97,35 @@ func TestAFillRaisesNoGaps(t *testing.T) {
 			f.becomes("1", func() string { return f.rows(`SELECT count(*) FROM postrider.consumers WHERE seen_at > 0`) })
 		}
 		f.is("", f.gaps)
+	})
+}
+
+// abandonRebuild leaves a rebuild as a process does that was replaced long ago.
+func (f *fixture) abandonRebuild(c *consumer.Consumer) {
+	f.Helper()
+	errCut := errors.New("the line was cut")
+	_, err := c.Rebuild(f.Context(), consumer.RebuildOptions{Archive: spyArchive{f.store, func([]outbox.Message) error { return errCut }}})
+	require.ErrorIs(f, err, errCut)
+	f.exec(`UPDATE postrider.rebuilds SET updated_at = 0`)
+}
+
+func TestAFillGoesOnUnderTheNextBuild(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		f.write("a", "xy")
+		f.abandonRebuild(f.consumer(consumer.Config{Archive: f.store, FillFromHistory: true}, projectPages()))
+		f.run(f.consumer(consumer.Config{Archive: f.store, FillFromHistory: true, Revision: 2}, shout()))
+		f.becomes("a=XY", f.pages)
+	})
+}
+
+func TestARebuildWhoseBuildWasReplacedEnds(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		old := f.consumer(consumer.Config{}, projectPages())
+		f.write("a", "xy")
+		f.deliverLog(old)
+		f.abandonRebuild(old)
+		f.run(f.consumer(consumer.Config{Archive: f.store, Revision: 2}, shout()))
+		f.becomes("failed", f.rebuildState)
+		f.becomes("", f.shadows)
 	})
 }

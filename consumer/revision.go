@@ -1,6 +1,7 @@
 package consumer
 
 import (
+	"database/sql"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -85,6 +86,29 @@ func (c *Consumer) advertise(tx *sqldb.Tx) (wanted bool, err error) {
 		return false, err
 	}
 	return wanted, own.checkAgainst(built)
+}
+
+// settleOrphan deals with a rebuild whose build has gone. A fill, for which the
+// consumer waits, starts again under this build. Any other would collect its
+// backlog for ever, and fails if this build is the successor.
+func (c *Consumer) settleOrphan(tx *sqldb.Tx) error {
+	var gone build
+	var fill bool
+	name := c.config.Name
+	err := tx.Row(`SELECT revision, types, fill FROM postrider.rebuilds WHERE consumer = $1 AND `+underWay+`
+		AND (revision <> $2 OR types <> $3) AND updated_at < {now} - $4 FOR UPDATE SKIP LOCKED`,
+		name, c.build.revision, c.build.types, buildSilence.Microseconds()).Scan(&gone.revision, &gone.types, &fill)
+	switch {
+	case errors.Is(err, sql.ErrNoRows):
+		return nil
+	case err != nil:
+	case fill && c.checkRebuildable(c.config.Archive) == nil:
+		err = insertRebuild(tx, name, RebuildOptions{}, c.build)
+	case !fill && c.build.checkAgainst(gone) == nil:
+		_, err = tx.Exec(`UPDATE postrider.rebuilds SET state = 'failed', error = 'a newer build has replaced the one that it was for',
+			frozen_until = 0, shadows = greatest(shadows, 1) WHERE consumer = $1`, name)
+	}
+	return err
 }
 
 // rebuildView is what a round knows of rebuilds.
