@@ -279,6 +279,7 @@ func TestRebuildFailsClearlyAndChangesNothing(t *testing.T) {
 		}))
 		fails(broken, consumer.RebuildOptions{}, `stream "acme/page/a", version 2 (page.typed): the handler panicked: boom`)
 		fails(c, consumer.RebuildOptions{Columns: []string{"colour"}}, `none of its tables has a column "colour"`)
+		fails(c, consumer.RebuildOptions{Stream: outbox.Stream{Type: "pgae", ID: "a"}}, `each stream of type "pgae"`)
 		fails(c, consumer.RebuildOptions{Stream: pageStream("a")}, "feeds shared rows")
 		fails(f.consumer(consumer.Config{}, projectPages()), consumer.RebuildOptions{}, "no Archive")
 		fails(c, consumer.RebuildOptions{Archive: testdb.Open(f, testdb.SQLiteURL(f))}, "the archive has no version 1")

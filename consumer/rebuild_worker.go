@@ -220,6 +220,9 @@ func (b *rebuilder) dropShadowsIfEnded(ctx context.Context) error {
 }
 
 func (b *rebuilder) checkOptions() error {
+	if streamType := b.job.Options.Stream.Type; b.oneStream() && !b.hasTableFor(streamType) {
+		return fmt.Errorf("none of its tables has a row for each stream of type %q", streamType)
+	}
 	for _, name := range b.job.Options.Columns {
 		if !slices.ContainsFunc(b.tables, func(t *table) bool { return t.hasColumn(name) }) {
 			return fmt.Errorf("none of its tables has a column %q", name)
