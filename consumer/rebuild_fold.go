@@ -23,20 +23,15 @@ type replay struct {
 	// waited is set if an event came that could not open it.
 	waited bool
 	pruned bool
-	// discards are in version order.
-	discards []held.Discard
-}
-
-func (r *replay) discarded(m *outbox.Message) bool {
-	return slices.ContainsFunc(r.discards, func(d held.Discard) bool { return d.ID == m.ID })
+	// discarded has ids, and skips the gaps that are still ahead, in version order.
+	discarded map[string]bool
+	skips     []held.Discard
 }
 
 // passSkippedGaps moves over the versions that an operator told the consumer to go without.
 func (r *replay) passSkippedGaps() {
-	for _, d := range r.discards {
-		if d.ID == "" && d.Version <= r.folded+1 {
-			r.folded = max(r.folded, min(d.LastVersion, r.version))
-		}
+	for ; len(r.skips) > 0 && r.skips[0].Version <= r.folded+1; r.skips = r.skips[1:] {
+		r.folded = max(r.folded, min(r.skips[0].LastVersion, r.version))
 	}
 }
 
@@ -135,10 +130,15 @@ func (b *rebuilder) loadReplays(ctx context.Context, targets []target) ([]*repla
 			if err := rows.Scan(&n, &d.Version, &d.LastVersion, &d.ID); err != nil {
 				return err
 			}
-			if d.Version == 0 { // not a discard, but the shadow's version
-				replays[n].folded, replays[n].opened = d.LastVersion, d.LastVersion > 0
-			} else {
-				replays[n].discards = append(replays[n].discards, d)
+			switch r := replays[n]; {
+			case d.Version == 0: // not a discard, but the shadow's version
+				r.folded, r.opened = d.LastVersion, d.LastVersion > 0
+			case d.ID == "":
+				r.skips = append(r.skips, d)
+			case r.discarded == nil:
+				r.discarded = map[string]bool{d.ID: true}
+			default:
+				r.discarded[d.ID] = true
 			}
 			return nil
 		}, `SELECT s.n, 0, t.version, '' FROM `+tx.Probe("postrider.shadow_versions", "t.consumer = $1 AND t.lane = s.lane")+`
@@ -206,7 +206,7 @@ func (b *rebuilder) admit(byStream map[outbox.Stream]*replay, batch []*item) (it
 		switch {
 		case r == nil || !b.isNext(r, it.Message):
 			continue
-		case r.discarded(it.Message) && !it.Erased:
+		case r.discarded[it.ID] && !it.Erased:
 		case !r.opened && !b.canOpen(it.Message):
 			r.waited = true
 		case b.oneStream() && slices.ContainsFunc(it.calls, func(c call) bool { return c.keyOf != nil }):
