@@ -129,3 +129,14 @@ func TestARebuildWhoseBuildWasReplacedEnds(t *testing.T) {
 		f.becomes("", f.shadows)
 	})
 }
+
+func TestAStreamThatAFillFindsPrunedBecomesAGap(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		f.write("a", "xy")
+		pruned := spyArchive{f.store, func([]outbox.Message) error {
+			return &outbox.PrunedError{Heads: []outbox.Head{{Stream: pageStream("a"), Version: 2, Oldest: 3}}}
+		}}
+		f.run(f.consumer(consumer.Config{Archive: pruned, FillFromHistory: true, GapGrace: time.Millisecond, CompareInterval: time.Millisecond}, projectPages()))
+		f.becomes("acme/page/a..2", f.gaps)
+	})
+}

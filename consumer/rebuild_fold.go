@@ -66,9 +66,11 @@ func (b *rebuilder) foldUpTo(ctx context.Context, targets []target) error {
 			}
 		}
 	}
+	if b.job.Fill {
+		return b.noteUnopened(ctx, replays)
+	}
 	for _, r := range replays {
 		switch {
-		case b.job.Fill: // the live gate deals with whatever a fill leaves
 		case r.waited && !r.opened:
 			return outbox.Permanent(fmt.Errorf("stream %q has no event that opens it; it needs a baseline", r.lane))
 		case r.folded >= r.version:
@@ -79,6 +81,21 @@ func (b *rebuilder) foldUpTo(ctx context.Context, targets []target) error {
 		}
 	}
 	return nil
+}
+
+// noteUnopened gives version 0 to the streams that a fill could not start. The
+// live gate deals with whatever a fill leaves, and comparing heads then finds these too.
+func (b *rebuilder) noteUnopened(ctx context.Context, replays []*replay) error {
+	lanes := sqldb.NewSet("lane text")
+	for _, r := range replays {
+		if !r.opened && b.hasTableFor(r.stream.Type) {
+			lanes.Add(r.lane)
+		}
+	}
+	return b.fenced(ctx, func(tx *sqldb.Tx) error {
+		_, err := tx.Exec(`INSERT INTO postrider.shadow_versions SELECT $1, lane, 0 FROM {set} WHERE true ON CONFLICT DO NOTHING`, b.config.Name, lanes)
+		return err
+	})
 }
 
 // fetchAhead fetches the next batch while each works on the last.
@@ -241,8 +258,6 @@ func (b *rebuilder) saveShadow(tx *sqldb.Tx, items []*item, before map[*replay]r
 		if r.opened && r.folded > was.folded {
 			versions.Add(r.lane, r.folded)
 			events += r.folded - was.folded
-		} else if !r.opened && b.job.Fill && b.hasTableFor(r.stream.Type) {
-			versions.Add(r.lane, 0) // so that comparing heads finds it
 		}
 	}
 	if _, err := tx.Exec(`INSERT INTO postrider.shadow_versions SELECT $1, lane, version FROM {set} WHERE true
