@@ -2,8 +2,10 @@ package outbox_test
 
 import (
 	"bufio"
+	"context"
 	"fmt"
 	"io"
+	"net"
 	"os"
 	"os/exec"
 	"strings"
@@ -113,6 +115,25 @@ func TestBadSettingsAreNamedAndPasswordsAreNot(t *testing.T) {
 	odd := t.TempDir() + "/a b?c#d%20.db"
 	testdb.Open(t, " SQLite:"+odd+"\n")
 	require.FileExists(t, odd)
+}
+
+func TestConnectingToASilentServerEndsWithTheContext(t *testing.T) {
+	silent, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	defer silent.Close()
+	store := open(t, "postgres://u@"+silent.Addr().String()+"/d?sslmode=disable&connect_timeout=3600", outbox.Config{})
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	result := make(chan error, 1)
+	go func() { result <- store.Migrate(ctx) }()
+	socket, err := silent.Accept()
+	require.NoError(t, err)
+	defer socket.Close()
+	_, err = socket.Read(make([]byte, 1)) // the handshake has begun
+	require.NoError(t, err)
+	cancel()
+	testdb.WaitFor(t, "the attempt to end", func() bool { return len(result) > 0 })
+	require.ErrorIs(t, <-result, context.Canceled)
 }
 
 func fetchNames(t *testing.T, store *outbox.Store, spans ...outbox.Span) (batches [][]string) {

@@ -1,6 +1,7 @@
 package connect
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"database/sql/driver"
@@ -50,25 +51,33 @@ func (c connector) Connect(ctx context.Context) (driver.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	dialer := &recordingDialer{}
+	dialer := &recordingDialer{ctx: ctx}
 	inner.Dialer(dialer)
 	opened, err := inner.Connect(ctx)
-	if err != nil {
-		return nil, err
+	socket, intact := dialer.finish()
+	if err == nil && intact {
+		return &conn{pqConn: opened.(pqConn), socket: socket}, nil
 	}
-	return &conn{pqConn: opened.(pqConn), socket: dialer.lastSocket()}, nil
+	if err == nil {
+		_ = opened.Close()
+	}
+	return nil, cmp.Or(ctx.Err(), err)
 }
 
-// recordingDialer remembers its last socket. lib/pq dials again to cancel a statement.
+// recordingDialer remembers the session's socket, and closes it if ctx ends during
+// the handshake, which lib/pq would sit out. Later dials are to cancel a statement.
 type recordingDialer struct {
 	mu     sync.Mutex
+	ctx    context.Context
 	socket net.Conn
+	stop   func() bool
 }
 
-func (d *recordingDialer) lastSocket() net.Conn {
+func (d *recordingDialer) finish() (socket net.Conn, intact bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return d.socket
+	d.ctx = context.Background()
+	return d.socket, d.stop != nil && d.stop()
 }
 
 func (d *recordingDialer) Dial(network, address string) (net.Conn, error) {
@@ -76,13 +85,16 @@ func (d *recordingDialer) Dial(network, address string) (net.Conn, error) {
 }
 
 func (d *recordingDialer) DialTimeout(network, address string, timeout time.Duration) (net.Conn, error) {
-	socket, err := (&net.Dialer{Timeout: timeout}).Dial(network, address)
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	socket, err := (&net.Dialer{Timeout: timeout}).DialContext(d.ctx, network, address)
 	if err != nil {
 		return nil, err
 	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.socket = socket
+	if d.stop != nil {
+		d.stop() // that of an attempt which lib/pq has given up
+	}
+	d.socket, d.stop = socket, context.AfterFunc(d.ctx, func() { _ = socket.Close() })
 	// This bounds a cancel request. lib/pq clears it once a session has started.
 	return socket, socket.SetDeadline(time.Now().Add(timeout))
 }
