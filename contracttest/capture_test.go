@@ -60,6 +60,8 @@ func TestContractStoreOnPostgresIsRemoved(t *testing.T) {
 	require.NoError(t, testdb.Open(t, serverURL).DB().QueryRow(`SELECT count(*) FROM pg_database WHERE datname = $1`, name).Scan(&left))
 	require.Zero(t, left)
 	fails(t, func(t testing.TB) { contracttest.NewStoreOn(t, "sqlite:x.db") }, "postgres://")
+	t.Setenv(contracttest.PostgresVariable, "")
+	fails(t, func(t testing.TB) { contracttest.NewPostgres(t, "") }, contracttest.PostgresVariable)
 }
 
 func TestContractAssertionsNameTheEvent(t *testing.T) {

@@ -24,7 +24,7 @@ func readState(ctx context.Context, store *outbox.Store, ignore []string) (state
 	rows := state{}
 	return rows, sqldb.Of(store).View(ctx, func(tx *sqldb.Tx) error {
 		held, err := sqldb.Column[string](tx, `SELECT 'event "' || type || '" (version ' || version || ' of "' || lane || '"): '
-			|| reason || ': ' || error FROM postrider.held ORDER BY error = '', lane, version LIMIT 5`)
+			|| reason || COALESCE(': ' || NULLIF(error, ''), '') FROM postrider.held ORDER BY error = '', lane, version LIMIT 5`)
 		if err != nil {
 			return err
 		}

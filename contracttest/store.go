@@ -37,12 +37,33 @@ func NewStoreOn(t testing.TB, postgresURL string) *outbox.Store {
 	if err != nil {
 		t.Fatalf("contracttest: %v", err)
 	}
+	removeAtEnd(t, remove)
+	return store
+}
+
+// NewPostgres returns the URL of a new, empty database, which is dropped when the
+// test ends. It is for commands that open a pool of their own, as with pgx or
+// GORM. serverURL is as for [NewStoreOn]; if it is empty, [PostgresVariable] must be set.
+func NewPostgres(t testing.TB, serverURL string) string {
+	t.Helper()
+	serverURL = strings.TrimSpace(cmp.Or(serverURL, os.Getenv(PostgresVariable)))
+	if serverURL == "" {
+		t.Fatalf("contracttest: this test needs PostgreSQL; set %s to a server's URL", PostgresVariable)
+	}
+	databaseURL, drop, err := createPostgres(serverURL)
+	if err != nil {
+		t.Fatalf("contracttest: create a database: %v", err)
+	}
+	removeAtEnd(t, drop)
+	return databaseURL
+}
+
+func removeAtEnd(t testing.TB, remove func() error) {
 	t.Cleanup(func() {
 		if err := remove(); err != nil {
 			t.Errorf("contracttest: %v", err)
 		}
 	})
-	return store
 }
 
 func createStore(ctx context.Context, postgresURL string) (store *outbox.Store, remove func() error, err error) {
