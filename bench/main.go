@@ -13,6 +13,7 @@ import (
 	"log/slog"
 	"os"
 	"os/signal"
+	"runtime/pprof"
 	"slices"
 )
 
@@ -44,6 +45,7 @@ var benchmarks = []benchmark{
 func main() {
 	quick := flag.Bool("quick", false, "use small inputs, so that any one benchmark ends within a minute")
 	check := flag.Bool("check", false, "exit with status 3 if a target is missed")
+	profile := flag.String("cpuprofile", "", "write a CPU profile of this process to a `file`")
 	flag.Usage = func() {
 		fmt.Fprintln(os.Stderr, "Usage: go run ./bench [-quick] [-check] [NAME…]")
 		flag.PrintDefaults()
@@ -58,7 +60,13 @@ func main() {
 	if *quick {
 		l.divisor = 5
 	}
-	err := l.runNamed(flag.Args())
+	err := catch(func() {
+		if *profile != "" {
+			must(pprof.StartCPUProfile(get(os.Create(*profile))))
+			defer pprof.StopCPUProfile()
+		}
+		must(l.runNamed(flag.Args()))
+	})
 	stop()
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "bench:", err)
