@@ -72,6 +72,9 @@ func TestARebuildSurvivesAKillAndCutsOverUnderLiveWrites(t *testing.T) {
 		client := desk.Client("acme")
 		postrider := func(wantStatus int, args ...string) string {
 			process := e2e.Start(t, nil, append([]string{"postrider", "--db", reportingDB}, args...)...)
+			for process.Running() { // the command gives up by itself if the rebuild stops moving
+				time.Sleep(10 * time.Millisecond)
+			}
 			require.Equal(t, wantStatus, process.Wait())
 			return process.Output()
 		}
