@@ -136,6 +136,15 @@ func TestConnectingToASilentServerEndsWithTheContext(t *testing.T) {
 	require.ErrorIs(t, <-result, context.Canceled)
 }
 
+func TestAServerWithNoTLSIsReachedOnlyIfTLSIsNotRequired(t *testing.T) {
+	url, _, _ := strings.Cut(testdb.OwnServer(t).URL("postgres"), "?")
+	testdb.Open(t, url)
+	store, err := connect.Open(url+"?sslmode=require", outbox.Config{})
+	require.NoError(t, err)
+	defer store.Close()
+	require.ErrorContains(t, store.Migrate(t.Context()), "sslmode=disable")
+}
+
 func fetchNames(t *testing.T, store *outbox.Store, spans ...outbox.Span) (batches [][]string) {
 	require.NoError(t, store.Fetch(t.Context(), spans, func(batch []outbox.Message) error {
 		batches = append(batches, names(batch))
