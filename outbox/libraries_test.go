@@ -8,7 +8,6 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
-	"github.com/jackc/pgx/v5/stdlib"
 	"github.com/jmoiron/sqlx"
 	"github.com/stretchr/testify/require"
 	gormpostgres "gorm.io/driver/postgres"
@@ -79,7 +78,7 @@ func TestAStoreOnAPgxPool(t *testing.T) {
 	pool, err := pgxpool.New(t.Context(), testdb.PostgresURL(t))
 	require.NoError(t, err)
 	defer pool.Close()
-	store, err := outbox.NewPostgres(stdlib.OpenDBFromPool(pool), outbox.Config{})
+	store, err := pgxtx.NewStore(pool, outbox.Config{})
 	require.NoError(t, err)
 	defer store.Close()
 	require.NoError(t, store.Migrate(t.Context()))

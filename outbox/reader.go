@@ -32,7 +32,7 @@ type ReaderConfig struct {
 	// BatchBytes ends a batch once its payloads and headers reach it, 4 MiB by default.
 	BatchBytes int
 	// PollInterval is the longest that Wait sleeps: by default 1 s where the
-	// store has a ListenURL, and 300 ms otherwise.
+	// store listens for appends, and 300 ms otherwise.
 	PollInterval time.Duration
 	// Timeout is how long the database may leave a read unanswered, 30 s by default.
 	Timeout time.Duration
@@ -69,7 +69,7 @@ func (s *Store) NewReader(from Cursor, config ReaderConfig) *Reader {
 	config.BatchBytes = cmp.Or(max(config.BatchBytes, 0), DefaultBatchBytes)
 	if config.PollInterval <= 0 {
 		config.PollInterval = 300 * time.Millisecond
-		if s.config.ListenURL != "" {
+		if s.config.Listen != nil {
 			config.PollInterval = time.Second
 		}
 	}

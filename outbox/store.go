@@ -31,6 +31,9 @@ type Config struct {
 	// ListenURL is a direct PostgreSQL connection on which idle readers hear of
 	// new messages at once. Without it they poll. connect.Open sets it.
 	ListenURL string
+	// Listen does the same on another driver, where there is no ListenURL. Until
+	// ctx ends, it calls wake for each notification on channel. pgxtx.NewStore sets it.
+	Listen func(ctx context.Context, channel string, wake func())
 }
 
 // A Store is one installation of Postrider's tables. It is safe for concurrent use.
@@ -59,8 +62,10 @@ func newStore(db *sql.DB, dialect Dialect, config Config) (*Store, error) {
 		return nil, fmt.Errorf("outbox: Schema %q must be at most 40 of a-z, 0-9 and _, and not start with a digit", config.Schema)
 	case config.MaxPayloadBytes < 0:
 		return nil, errors.New("outbox: MaxPayloadBytes is negative")
-	case config.ListenURL != "" && dialect != Postgres:
-		return nil, errors.New("outbox: ListenURL is for PostgreSQL only")
+	case (config.ListenURL != "" || config.Listen != nil) && dialect != Postgres:
+		return nil, errors.New("outbox: ListenURL and Listen are for PostgreSQL only")
+	case config.ListenURL != "":
+		config.Listen = listenOn(config.ListenURL)
 	}
 	s := &Store{db: sqldb.DB{Pool: db, Dialect: dialect, Schema: config.Schema}, config: config}
 	s.db = sqldb.Of(s)

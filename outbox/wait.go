@@ -53,7 +53,7 @@ func (r *Reader) Wait(ctx context.Context) error {
 	var woken chan struct{}
 	if idle.lastCount == 0 {
 		idle.sleep = min(max(4*idle.sleep, time.Millisecond), r.config.PollInterval)
-		if idle.sleep >= askAfter && r.store.config.ListenURL != "" {
+		if idle.sleep >= askAfter && r.store.config.Listen != nil {
 			r.askToBeWoken(ctx)
 		}
 		woken = idle.woken
@@ -71,7 +71,7 @@ func (r *Reader) Wait(ctx context.Context) error {
 func (r *Reader) askToBeWoken(ctx context.Context) {
 	idle := &r.idle
 	if idle.woken == nil {
-		idle.woken = r.store.waker.subscribe(r.store.config.ListenURL, r.db.Schema+"_appended")
+		idle.woken = r.store.waker.subscribe(r.store.config.Listen, r.db.Schema+"_appended")
 	}
 	if time.Until(idle.askedUntil) >= idle.sleep {
 		return

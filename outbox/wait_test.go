@@ -2,14 +2,17 @@ package outbox_test
 
 import (
 	"context"
+	"strings"
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/lib/pq"
 	"github.com/stretchr/testify/require"
 
 	"github.com/postrider/postrider/internal/testdb"
 	"github.com/postrider/postrider/outbox"
+	"github.com/postrider/postrider/outbox/pgxtx"
 )
 
 func wantsNotice(t *testing.T, store *outbox.Store) bool {
@@ -32,7 +35,23 @@ func listeners(t *testing.T, store *outbox.Store) int {
 }
 
 func TestAnAppendWakesASleepingReaderAndABusyOneEndsTheNotifications(t *testing.T) {
-	store := postgres(t)
+	t.Run("pq with no sslmode", func(t *testing.T) {
+		url, _, _ := strings.Cut(testdb.OwnServer(t).URL("postgres"), "?")
+		testWakeUp(t, testdb.Open(t, url))
+	})
+	t.Run("pgx with a pool of one", func(t *testing.T) {
+		pool, err := pgxpool.New(t.Context(), testdb.PostgresURL(t)+"&pool_max_conns=1")
+		require.NoError(t, err)
+		defer pool.Close()
+		store, err := pgxtx.NewStore(pool, outbox.Config{})
+		require.NoError(t, err)
+		defer store.Close()
+		require.NoError(t, store.Migrate(t.Context()))
+		testWakeUp(t, store)
+	})
+}
+
+func testWakeUp(t *testing.T, store *outbox.Store) {
 	reader := newReader(t, store, outbox.Cursor{}, outbox.ReaderConfig{PollInterval: time.Hour, BatchSize: 1})
 	fallAsleep(t, reader)
 	testdb.WaitFor(t, "LISTEN", func() bool { return listeners(t, store) == 1 })

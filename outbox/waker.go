@@ -1,6 +1,7 @@
 package outbox
 
 import (
+	"context"
 	"sync"
 	"time"
 
@@ -11,22 +12,16 @@ import (
 type waker struct {
 	mu       sync.Mutex
 	sleepers map[chan struct{}]bool
-	listener *pq.Listener
+	stop     context.CancelFunc
 }
 
-func (w *waker) subscribe(url, channel string) chan struct{} {
+func (w *waker) subscribe(listen func(context.Context, string, func()), channel string) chan struct{} {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.listener == nil {
-		listener := pq.NewListener(url, 100*time.Millisecond, 5*time.Second, nil)
-		w.listener, w.sleepers = listener, map[chan struct{}]bool{}
-		// Listen has no time-out, so no reader waits for it. If it fails, they poll.
-		go func() { _ = listener.Listen(channel) }()
-		go func() {
-			for range listener.Notify { // also once after each reconnection
-				w.wakeAll()
-			}
-		}()
+	if len(w.sleepers) == 0 {
+		ctx, stop := context.WithCancel(context.Background())
+		w.stop, w.sleepers = stop, map[chan struct{}]bool{}
+		go listen(ctx, channel, w.wakeAll) // no reader waits for it; if it fails, they poll
 	}
 	woken := make(chan struct{}, 1)
 	w.sleepers[woken] = true
@@ -49,8 +44,17 @@ func (w *waker) unsubscribe(woken chan struct{}) {
 	defer w.mu.Unlock()
 	delete(w.sleepers, woken)
 	if len(w.sleepers) == 0 {
-		// Close can wait behind a Listen on a dead connection.
-		go func(listener *pq.Listener) { _ = listener.Close() }(w.listener)
-		w.listener = nil
+		w.stop()
+	}
+}
+
+func listenOn(url string) func(context.Context, string, func()) {
+	return func(ctx context.Context, channel string, wake func()) {
+		listener := pq.NewListener(url, 100*time.Millisecond, 5*time.Second, nil)
+		context.AfterFunc(ctx, func() { _ = listener.Close() })
+		go func() { _ = listener.Listen(channel) }() // it has no time-out
+		for range listener.Notify {                  // also once after each reconnection
+			wake()
+		}
 	}
 }

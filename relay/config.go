@@ -35,7 +35,7 @@ type Config struct {
 	// BatchBytes ends a batch once its payloads and headers reach it, 4 MiB by default.
 	BatchBytes int
 	// PollInterval is the longest wait between reads of an idle log: by default
-	// 1 s where the store has a ListenURL, and 300 ms otherwise.
+	// 1 s where the store listens for appends, and 300 ms otherwise.
 	PollInterval time.Duration
 	// Lease is how long a route stays with a process that has gone silent, 3 s by default.
 	Lease time.Duration

@@ -1,4 +1,4 @@
-// Package pgxtx lets a pgx transaction append to the outbox.
+// Package pgxtx puts the outbox on pgx: [NewStore] takes a pool, and [From] a transaction.
 package pgxtx
 
 import (
