@@ -90,6 +90,51 @@ func TestContractMatrixPassesSoundHandlers(t *testing.T) {
 	})
 }
 
+// No handler can see a repeat or a gap, since the gate comes first. The consumers' counts do.
+func TestContractMatrixReallyRepeatsReordersAndRaces(t *testing.T) {
+	messages, sound := history(t)[:3], projecting(func(placed) int64 { return 1 })
+	consumers := map[*outbox.Store][]*consumer.Consumer{}
+	contracttest.Matrix{Shuffles: 1, NewConsumer: func(ctx context.Context, store *outbox.Store) (*consumer.Consumer, error) {
+		c, err := sound.NewConsumer(ctx, store)
+		consumers[store] = append(consumers[store], c)
+		return c, err
+	}}.Run(t, messages)
+
+	type counts struct{ consumers, duplicates, held int64 }
+	var deliveries []counts
+	for _, group := range consumers {
+		sum := counts{consumers: int64(len(group))}
+		for _, c := range group {
+			sum.duplicates += c.Stats().Duplicates
+			sum.held += c.Stats().Held
+		}
+		deliveries = append(deliveries, sum)
+	}
+	require.Contains(t, deliveries, counts{1, 3, 0}, "each twice")
+	require.Contains(t, deliveries, counts{1, 2, 0}, "A, B, A")
+	require.Contains(t, deliveries, counts{1, 0, 2}, "reversed")
+	require.Contains(t, deliveries, counts{1, 0, 1}, "a gap filled late")
+	require.Contains(t, deliveries, counts{2, 3, 0}, "two consumers")
+}
+
+func TestContractMatrixCatchesStateThatNoColumnKeeps(t *testing.T) {
+	type forgetful struct {
+		Tenant string `db:"tenant" postrider:"tenant"`
+		ID     string `db:"id" postrider:"stream"`
+		Value  int64  `db:"value"`
+		Seen   int64  `db:"-"`
+	}
+	matrix := matrixOf(func(*outbox.Store) []consumer.Handler {
+		return []consumer.Handler{consumer.Ignore("order.placed"),
+			consumer.Project(consumer.StreamTable[forgetful]("orders", "order"), func(row *forgetful, _ outbox.Message, _ paid) error {
+				row.Seen++
+				row.Value = row.Seen
+				return nil
+			})}
+	})
+	require.ErrorContains(t, matrix.Check(t, history(t)[:3]), "in batches of 1")
+}
+
 func TestContractMatrixCatchesTheClock(t *testing.T) {
 	messages := history(t)[:4]
 	flag := func(set bool) int64 { return map[bool]int64{true: 1}[set] }

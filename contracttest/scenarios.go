@@ -124,7 +124,7 @@ func (d *delivery) failThenSucceed(order []outbox.Message) error {
 	_, err := db.Exec(d.ctx, db.Pick(`
 		CREATE FUNCTION postrider.refuse() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE io_error USING MESSAGE = ''this failure is simulated by contracttest''; END';
 		CREATE TRIGGER refuse AFTER INSERT ON postrider.inbox FOR EACH ROW EXECUTE FUNCTION postrider.refuse()`,
-		`CREATE TRIGGER postrider.refuse AFTER INSERT ON postrider.inbox BEGIN SELECT * FROM "this failure is simulated by contracttest"; END`))
+		`CREATE TRIGGER postrider.refuse AFTER INSERT ON postrider.inbox BEGIN SELECT "this failure is simulated by contracttest"(); END`))
 	if err != nil {
 		return err
 	}
