@@ -125,3 +125,19 @@ func TestAFullPipeDoesNotBlockSIGTERM(t *testing.T) {
 	assert.Equal(t, cli.ExitFailed, p.wait())
 	assert.EqualValues(t, 1, onlyRoute(t, db).Lag.Messages)
 }
+
+func TestAClosedPipeEndsTheRelayAndLosesNothing(t *testing.T) {
+	db := testdb.SQLiteURL(t)
+	store := testdb.Open(t, db)
+	testdb.Append(t, store, order("1"), event("a"), event("b"))
+	reader, writer, err := os.Pipe()
+	require.NoError(t, err)
+	defer writer.Close()
+	require.NoError(t, reader.Close())
+	drain := []string{"relay", "--db", db, "--to=stdout", "--drain", "--lease=500ms"}
+	require.NotZero(t, startWriting(t, writer, drain...).wait())
+
+	p := start(t, drain...)
+	require.Zero(t, p.wait())
+	assert.Equal(t, testdb.ReadAll(t, store), p.sent())
+}
