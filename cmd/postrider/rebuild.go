@@ -125,7 +125,7 @@ func followRebuild(a *app, cmd *cobra.Command, ops *admin.Admin, name string) er
 
 func awaitRebuild(cmd *cobra.Command, ops *admin.Admin, name string, showBar bool) (consumer.Rebuild, error) {
 	bar := progressbar.NewOptions64(1, progressbar.OptionSetWriter(cmd.ErrOrStderr()), progressbar.OptionSetVisibility(showBar),
-		progressbar.OptionShowCount(), progressbar.OptionSetPredictTime(false), progressbar.OptionSetWidth(30))
+		progressbar.OptionSetPredictTime(false), progressbar.OptionSetWidth(30))
 	defer func() { _ = bar.Clear() }()
 	var last consumer.Rebuild
 	for movedAt := time.Now(); ; {
@@ -141,7 +141,7 @@ func awaitRebuild(cmd *cobra.Command, ops *admin.Admin, name string, showBar boo
 		}
 		last = rebuild
 		bar.ChangeMax64(rebuild.Total + 1) // a full bar would stop drawing
-		bar.Describe(rebuildStage(rebuild))
+		bar.Describe(fmt.Sprintf("%d/%d %s", rebuild.Done, rebuild.Total, rebuildStage(rebuild)))
 		_ = bar.Set64(rebuild.Done)
 		if !retry.Sleep(cmd.Context(), 100*time.Millisecond) {
 			return rebuild, fmt.Errorf("stopped following; the rebuild goes on until 'postrider rebuild cancel %s'", name)
@@ -150,7 +150,10 @@ func awaitRebuild(cmd *cobra.Command, ops *admin.Admin, name string, showBar boo
 }
 
 func rebuildStage(r consumer.Rebuild) string {
-	if r.State != consumer.RebuildFolding || r.Rate == 0 {
+	switch {
+	case r.State == consumer.RebuildDone && r.Options.CompareOnly:
+		return "only compared"
+	case r.State != consumer.RebuildFolding || r.Rate == 0:
 		return string(r.State)
 	}
 	return fmt.Sprintf("folding %.0f events/s, %s left", r.Rate, seconds(float64(r.Total-r.Done)/r.Rate))
