@@ -1,7 +1,11 @@
 package consumer_test
 
 import (
+	"context"
 	"errors"
+	"fmt"
+	"strconv"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -11,6 +15,7 @@ import (
 	"github.com/postrider/postrider/internal/testdb"
 	"github.com/postrider/postrider/outbox"
 	"github.com/postrider/postrider/outbox/archive"
+	"github.com/postrider/postrider/relay"
 )
 
 func TestRebuildDoesNotUndoAMessageWithNoStreamThatCameMeanwhile(t *testing.T) {
@@ -154,4 +159,38 @@ func TestAnErasureDuringTheComparisonIsNotQuotedAfterIt(t *testing.T) {
 	require.NoError(f, blocker.Rollback())
 	require.ErrorIs(f, <-ended, consumer.ErrDifferences)
 	require.NotContains(f, f.rows(`SELECT examples FROM postrider.rebuilds`), "secret")
+}
+
+// Two processes vie for each rebuild, and a third caller stops at ever later points of it.
+func TestRebuildsThatAreInterruptedAndTakenOverLoseAndDoubleNothing(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		c := f.rebuildable()
+		f.write("first", "x")
+		f.deliverLog(c)
+		f.run(f.rebuildable())
+		testdb.Background(f, func(ctx context.Context) error {
+			return c.Run(ctx, relay.Source(f.store, relay.Config{}, relay.Route{Name: "test"}))
+		})
+		var written atomic.Int64
+		stopWriting := testdb.Background(f, func(ctx context.Context) error {
+			for ctx.Err() == nil {
+				f.write(strconv.FormatInt(1+written.Add(1)%37, 10), "x")
+				time.Sleep(2 * time.Millisecond) // SQLite's lock is not fair
+			}
+			return nil
+		})
+		for patience, completed := time.Millisecond, 0; completed < 3; patience += patience / 4 {
+			ctx, cancel := context.WithTimeout(f.Context(), patience)
+			result, err := c.Rebuild(ctx, consumer.RebuildOptions{})
+			if ctx.Err() == nil {
+				require.NoError(f, err)
+				completed++
+			}
+			cancel()
+			require.Zero(f, result.Differences())
+		}
+		stopWriting()
+		f.becomes(fmt.Sprintf("x=%d", written.Load()+1), f.letters)
+		require.Equal(f, strconv.FormatInt(written.Load()+1, 10), f.rows(`SELECT sum(length(text)) FROM pages`))
+	})
 }
