@@ -114,7 +114,10 @@ func (e *eraser) eraseStreams(ctx context.Context, streams []outbox.Stream) erro
 			if blanked, err = blank(tx, lastErased); err != nil || e.config.Also == nil {
 				return err
 			}
-			return e.config.Also(ctx, tx.SQL, batch)
+			if err := e.config.Also(ctx, tx.SQL, batch); err != nil {
+				return err
+			}
+			return checkNoneBegan(tx, batch, lastErased)
 		})
 		if err != nil {
 			return err
@@ -128,6 +131,17 @@ func (e *eraser) eraseStreams(ctx context.Context, streams []outbox.Stream) erro
 		retry.Sleep(ctx, breather(e.store, started))
 	}
 	return nil
+}
+
+// checkNoneBegan looks again at the streams that had no row to lock. The caller's
+// delete may have waited for a backfill or a command that gave one its first event.
+func checkNoneBegan(tx *sqldb.Tx, streams []outbox.Stream, erased map[outbox.Stream]int64) error {
+	unknown := slices.DeleteFunc(slices.Clone(streams), func(s outbox.Stream) bool { return erased[s] > 0 })
+	begun, err := sqldb.Column[int64](tx, `SELECT t.version FROM `+tx.Probe("postrider.streams", sameStream), streamSet(unknown))
+	if len(begun) > 0 {
+		return errOvertaken
+	}
+	return err
 }
 
 // appendTombstones locks the streams that exist, and returns their last versions.

@@ -7,7 +7,9 @@ import (
 	"fmt"
 	"io"
 	"strings"
+	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
@@ -226,4 +228,59 @@ func TestErasingATenantWaitsForAnImportUnderWay(t *testing.T) {
 	waitForBlockedSession(t, store)
 	require.NoError(t, errors.Join(writer.Close(), group.Wait()))
 	require.NotContains(t, contents(t, store), secret)
+}
+
+func TestAnErasureCatchesAStreamThatBeginsMeanwhile(t *testing.T) {
+	store := testdb.Open(t, testdb.PostgresURL(t))
+	var backfill sync.Once
+	config := archive.EraseConfig{Also: func(context.Context, *sql.Tx, []outbox.Stream) error {
+		// As when deleting the row has waited for a batch that gave it a baseline.
+		backfill.Do(func() { testdb.Append(t, store, order("acme", 1), baseline(secret)) })
+		return nil
+	}}
+	done, err := archive.EraseStreams(t.Context(), store, []outbox.Stream{order("acme", 1)}, config)
+	require.NoError(t, err)
+	require.NotContains(t, contents(t, store), secret)
+	require.Empty(t, done.Unknown)
+}
+
+func TestALaterSnapshotDoesNotBringErasedEventsBack(t *testing.T) {
+	testdb.EachURL(t, func(t *testing.T, newURL func() string) {
+		store, elsewhere := testdb.Open(t, newURL()), testdb.Open(t, newURL())
+		_, err := archive.EraseTenant(t.Context(), store, "acme", archive.EraseConfig{})
+		require.NoError(t, err)
+		before, since := note(secret), note("new")
+		before.OccurredAt, since.OccurredAt = time.Now().Add(-time.Hour), time.Now().Add(time.Hour)
+		testdb.Append(t, elsewhere, order("acme", 1), before, since)
+		takeSnapshot(t, elsewhere, order("acme", 1))
+		whole := exportAll(t, elsewhere)
+		exec(t, elsewhere, `UPDATE postrider.messages SET stored_at = 0 WHERE version = 1`)
+		_, err = archive.Prune(t.Context(), elsewhere, archive.Retention{OlderThan: time.Hour})
+		require.NoError(t, err)
+
+		for _, file := range []string{whole, whole, exportAll(t, elsewhere)} {
+			importText(t, store, file)
+			require.NotContains(t, contents(t, store), secret)
+			require.Contains(t, contents(t, store), "new")
+		}
+	})
+}
+
+func TestATenantsErasureTravelsToEveryTopicAndToMessagesWithNoStream(t *testing.T) {
+	testdb.EachURL(t, func(t *testing.T, newURL func() string) {
+		store, replica := testdb.Open(t, newURL()), testdb.Open(t, newURL())
+		audited := note("audited")
+		audited.Topic = "audit"
+		testdb.Append(t, store, order("acme", 1), note("plain"), audited)
+		appendUnordered(t, store, "acme", note(secret))
+		_, err := archive.Import(t.Context(), replica, strings.NewReader(exportAll(t, store)), archive.ImportConfig{Relay: true})
+		require.NoError(t, err)
+		drainTo(t, replica, "r", quoting)
+
+		_, err = archive.EraseTenant(t.Context(), store, "acme", archive.EraseConfig{})
+		require.NoError(t, err)
+		importText(t, replica, exportAll(t, store))
+		require.NotContains(t, contents(t, replica), secret)
+		require.Subset(t, versions(drain(t, replica, "r")), []int64{3, 4})
+	})
 }

@@ -52,7 +52,7 @@ const importLock = "import"
 // Each event must be its stream's next version, or identical to one that the
 // store has. It runs in one transaction: after an error, nothing is imported.
 func Import(ctx context.Context, store *outbox.Store, r io.Reader, config ImportConfig) (Imported, error) {
-	im := importer{config: config}
+	im := importer{config: config, erasedInFile: map[outbox.Stream]int64{}}
 	err := sqldb.Of(store).WithTimeout(0).Update(ctx, func(tx *sqldb.Tx) error {
 		if err := errors.Join(tx.Guard(0), tx.Lock(importLock)); err != nil {
 			return err
@@ -103,6 +103,8 @@ func readLines(store *outbox.Store, r io.Reader, each func([]line) error) error 
 type importer struct {
 	Imported
 	config ImportConfig
+	// erasedInFile is how far the file's writer knew each stream to be erased.
+	erasedInFile map[outbox.Stream]int64
 
 	// What the store has that bears on the current batch, with the batch's own additions.
 	*writer
@@ -110,6 +112,7 @@ type importer struct {
 	snapshotsOf    map[outbox.Stream][]snapshot.Snapshot
 	tenantErasedAt map[string]time.Time
 	newlyErased    map[outbox.Stream]int64
+	newlyErasedIDs []string // of messages with no stream
 }
 
 func (im *importer) importBatch(ctx context.Context, tx *sqldb.Tx, lines []line) error {
@@ -129,17 +132,36 @@ func (im *importer) importBatch(ctx context.Context, tx *sqldb.Tx, lines []line)
 			return &LineError{l.number, err}
 		}
 	}
-	if err := im.flush(ctx); err != nil || len(im.newlyErased) == 0 {
+	if err := im.flush(ctx); err != nil {
 		return err
 	}
-	// An erasure in the file reaches what the store had of the stream. Consumers
-	// that were sent some of that must hear of it, so its tombstone is relayed.
+	return im.spreadErasures(tx)
+}
+
+// spreadErasures makes the batch's erasures reach what the store had. Consumers
+// that were sent some of a stream must hear of it, so its tombstones are relayed.
+func (im *importer) spreadErasures(tx *sqldb.Tx) error {
+	if len(im.newlyErasedIDs) > 0 {
+		var known []*outbox.Message
+		for _, id := range im.newlyErasedIDs {
+			known = append(known, im.events[id])
+		}
+		if _, err := tx.Exec(blankMessages+`id = ANY($2)`, []byte{}, im.newlyErasedIDs); err != nil {
+			return err
+		}
+		if err := blankHeld(tx, known); err != nil {
+			return err
+		}
+	}
+	if len(im.newlyErased) == 0 {
+		return nil
+	}
 	if _, err := blank(tx, im.newlyErased); err != nil {
 		return err
 	}
 	_, err := tx.Exec(`UPDATE postrider.messages SET flags = flags & ~4 WHERE position IN (SELECT t.position FROM `+
-		tx.Probe("postrider.messages", sameStream+` AND t.version > 0 AND t.version = s.high`)+`
-		WHERE EXISTS (SELECT 1 `+ofStream+` AND m.version > 0 AND m.flags & 4 = 0))`, versionSet(im.newlyErased))
+		tx.Probe("postrider.messages", sameStream+` AND t.version > 0 AND (t.version = s.high OR t.type = $1)`)+`
+		WHERE EXISTS (SELECT 1 `+ofStream+` AND m.version > 0 AND m.flags & 4 = 0))`, outbox.TombstoneType, versionSet(im.newlyErased))
 	return err
 }
 
@@ -153,7 +175,8 @@ func (im *importer) lookUp(tx *sqldb.Tx, lines []line) (err error) {
 			ids.Add(l.m.ID)
 		}
 	}
-	im.events, im.snapshotsOf, im.newlyErased = map[string]*outbox.Message{}, map[outbox.Stream][]snapshot.Snapshot{}, map[outbox.Stream]int64{}
+	im.events, im.snapshotsOf = map[string]*outbox.Message{}, map[outbox.Stream][]snapshot.Snapshot{}
+	im.newlyErased, im.newlyErasedIDs = map[outbox.Stream]int64{}, nil
 	if im.writer, err = newWriter(tx, distinct(streams)); err != nil {
 		return err
 	}
@@ -175,9 +198,15 @@ func (im *importer) lookUp(tx *sqldb.Tx, lines []line) (err error) {
 
 func (im *importer) takeEvent(l *line, h *head) error {
 	m := &l.m
+	if m.Erased {
+		im.erasedInFile[m.Stream] = max(im.erasedInFile[m.Stream], m.Version)
+	}
 	if known := im.events[m.ID]; known != nil {
 		if field := l.differsFrom(known); field != "" {
 			return fmt.Errorf("the store has event %q with a different %s", m.ID, field)
+		}
+		if m.Erased && !known.Erased && !m.HasStream() { // no tombstone will follow
+			im.newlyErasedIDs = append(im.newlyErasedIDs, m.ID)
 		}
 		im.leaveOut(known.Erased && !m.Erased)
 		return nil
@@ -247,7 +276,8 @@ func (im *importer) takeSnapshot(l *line, h *head) error {
 		return s.Type == m.Type && (metadata.Complete() && metadata.Version > m.Version ||
 			bytes.Equal(s.Metadata, l.Metadata) && bytes.Equal(s.Payload, m.Payload))
 	})
-	if erased := m.Version <= h.erased; erased || needless {
+	// A writer that did not know of an erasure has folded the erased events into later snapshots too.
+	if erased := m.Version <= h.erased || im.erasedInFile[m.Stream] < h.erased; erased || needless {
 		im.leaveOut(erased)
 		return nil
 	}
@@ -259,6 +289,9 @@ func (im *importer) takeSnapshot(l *line, h *head) error {
 }
 
 func (im *importer) takePruned(l *line, h *head) error {
+	if l.ErasedTo > im.erasedInFile[l.m.Stream] {
+		im.erasedInFile[l.m.Stream] = l.ErasedTo
+	}
 	switch pruned := l.m.Version; {
 	case h.version == 0:
 		h.version, h.oldest, h.erased = pruned, pruned+1, min(l.ErasedTo, pruned)
