@@ -23,6 +23,12 @@ func exportCommand(a *app) *cobra.Command {
 			if config.Streams, err = parseStreams(args); err != nil {
 				return err
 			}
+			// An unset shell variable must not turn one tenant's export into everyone's.
+			for name, values := range map[string][]string{"tenant": config.Tenants, "stream-type": config.StreamTypes} {
+				if cmd.Flags().Changed(name) && len(values) == 0 {
+					return cli.Usagef("--%s is empty; leave it out to export them all", name)
+				}
+			}
 			done, err := archive.Export(cmd.Context(), store, cmd.OutOrStdout(), config)
 			if err != nil {
 				return err

@@ -1,6 +1,8 @@
 package main
 
 import (
+	"maps"
+	"slices"
 	"strings"
 	"testing"
 
@@ -37,7 +39,8 @@ func TestHistoryIsExportedImportedPrunedAndErased(t *testing.T) {
 		require.Contains(t, succeed(t, "prune", "--db", to, "--older-than", "1h", "--dry-run"), "Would delete 1 message")
 		require.Contains(t, succeed(t, "prune", "--db", to, "--older-than", "1h"), "Deleted 1 message")
 
-		for _, args := range [][]string{{"prune"}, {"export", "order/2"}, {"import", file + ".missing"}, {"erase", "acme/order/2"},
+		for _, args := range [][]string{{"prune"}, {"export", "order/2"}, {"export", "--tenant="}, {"export", "--stream-type="},
+			{"import", file + ".missing"}, {"erase", "acme/order/2"},
 			{"erase", "--reason", "r"}, {"erase", "acme/order/2", "--tenant", "acme", "--reason", "r"}} {
 			require.Equal(t, cli.ExitUsage, run(t, append(args, "--db", to)...).status, args)
 		}
@@ -54,5 +57,58 @@ func TestHistoryIsExportedImportedPrunedAndErased(t *testing.T) {
 			require.Equal(t, []string{"import: history.jsonl: ", "prune: older than 1h0m0s: ", "erase: acme/order/2: request 7", "erase: tenant acme: left"}, actions)
 			return err
 		}))
+	})
+}
+
+// agedOrders appends two messages that a baseline covers, and makes all three old.
+func agedOrders(t *testing.T, store *outbox.Store) {
+	testdb.Append(t, store, order("1"), event("a"), event("b"), outbox.Raw{ID: "c", Type: "order.stated", Baseline: true})
+	_, err := sqldb.Of(store).Exec(t.Context(), `UPDATE postrider.messages SET stored_at = 0`)
+	require.NoError(t, err)
+}
+
+func usageOf(t *testing.T, db string) archive.Usage {
+	status := decoded[struct{ Usage map[string]archive.Usage }](t, "status", "--db", db)
+	require.Len(t, status.Usage, 1)
+	return slices.Collect(maps.Values(status.Usage))[0]
+}
+
+func TestTheRelayPrunesNothingBeforeItsRoutesHaveCursors(t *testing.T) {
+	db := testdb.PostgresURL(t)
+	store := testdb.Open(t, db)
+	agedOrders(t, store)
+	// An uncommitted row of the same name keeps the route from registering.
+	rival, err := store.DB().BeginTx(t.Context(), nil)
+	require.NoError(t, err)
+	defer rival.Rollback()
+	_, err = rival.Exec(`INSERT INTO postrider.routes (name, selection, cursor, position, settled) VALUES ('default', '', '', 0, 0)`)
+	require.NoError(t, err)
+
+	p := start(t, "relay", "--db", db, "--to=stdout", "--retention-older-than=1s", "--database-timeout=1s")
+	p.until("the route to time out", func() bool { return strings.Contains(p.stderr.String(), "route=default") })
+	require.Zero(t, usageOf(t, db).PrunedTo)
+	require.NoError(t, rival.Rollback())
+	p.until("a prune", func() bool { return usageOf(t, db).PrunedTo == 2 && len(p.sent()) >= 3 })
+}
+
+func TestADrainPrunesAndStatusSaysWhoHoldsItBack(t *testing.T) {
+	testdb.EachURL(t, func(t *testing.T, newURL func() string) {
+		db := newURL()
+		store := testdb.Open(t, db)
+		drain := func(args ...string) {
+			require.Zero(t, start(t, append([]string{"relay", "--db", db, "--to=stdout", "--drain"}, args...)...).wait())
+		}
+		drain("--name=slow")
+		agedOrders(t, store)
+		drain("--retention-older-than=1h")
+		usage := usageOf(t, db)
+		require.Zero(t, usage.PrunedTo)
+		require.Equal(t, "slow", usage.HeldBackBy)
+		require.True(t, slices.ContainsFunc(usage.Tables, func(table archive.TableSize) bool { return table.Name == "messages" && table.Bytes > 0 }))
+		require.Regexp(t, `\d KiB +\w+ [\d.]+ KiB +0 +slow\n`, succeed(t, "status", "--db", db))
+
+		drain("--name=slow", "--retention-older-than=1h")
+		require.EqualValues(t, 2, usageOf(t, db).PrunedTo)
+		require.Equal(t, cli.ExitUsage, run(t, "relay", "--db", db, "--to=stdout", "--drain", "--retention-older-than=-1h").status)
 	})
 }

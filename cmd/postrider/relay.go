@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/postrider/postrider/internal/cli"
+	"github.com/postrider/postrider/internal/retry"
 	"github.com/postrider/postrider/internal/telemetry/export"
 	"github.com/postrider/postrider/outbox"
 	"github.com/postrider/postrider/outbox/archive"
@@ -72,6 +73,7 @@ func (s *relaySettings) check() error {
 		}
 	}
 	require(s.listen != "" || len(s.archive) == 0, "archive-grants needs listen")
+	require(s.retention.OlderThan >= 0, "retention-older-than must not be negative")
 	require(s.retention.OlderThan > 0 || len(s.retention.DeliveryOnly) == 0 && !s.retention.Unordered, "retention needs retention-older-than")
 	require(s.config.BatchSize > 0, "batch-size must be at least 1")
 	require(s.config.BatchBytes > 0, "batch-bytes must be at least 1")
@@ -123,6 +125,15 @@ func (s *relaySettings) run(ctx context.Context, a *app) error {
 	if err := requireMigrated(ctx, a.db, store); err != nil {
 		return err
 	}
+	if err := s.drainRoutes(ctx, r); err != nil || s.retention.OlderThan == 0 {
+		return err
+	}
+	pruned, err := archive.Prune(ctx, store, *s.retention)
+	slog.Info("pruned", "messages", pruned.Messages, "bytes", pruned.Bytes, "held_back_by", pruned.HeldBackBy)
+	return err
+}
+
+func (s *relaySettings) drainRoutes(ctx context.Context, r *relay.Relay) error {
 	if s.drainTimeout > 0 {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, s.drainTimeout)
@@ -143,7 +154,15 @@ func (s *relaySettings) serve(ctx context.Context, store *outbox.Store, r *relay
 	if s.retention.OlderThan > 0 {
 		pruning, stop := context.WithCancel(ctx)
 		defer stop()
-		go func() { _ = archive.KeepPruning(pruning, store, *s.retention, nil) }() // fails only for what check refuses
+		go func() {
+			// A new route holds retention back only once it has stored its cursor.
+			for r.Ready() != nil {
+				if !retry.Sleep(pruning, 100*time.Millisecond) {
+					return
+				}
+			}
+			_ = archive.KeepPruning(pruning, store, *s.retention, nil) // fails only for what check refuses
+		}()
 	}
 	err := s.boundShutdown(ctx, r.Run)
 	if errors.Is(err, errAbandoned) {

@@ -75,6 +75,9 @@ func Prune(ctx context.Context, store *outbox.Store, retention Retention) (Prune
 // KeepPruning prunes now, and again after each tenth of OlderThan (at least a
 // second, at most an hour) until ctx ends. It logs failures, and returns an
 // error only for a bad setting. Many processes may run it at once.
+//
+// A route that has never run holds nothing back, so beside a relay, start it once
+// that is ready.
 func KeepPruning(ctx context.Context, store *outbox.Store, retention Retention, logger *slog.Logger) error {
 	if err := retention.check(); err != nil {
 		return fmt.Errorf("archive: prune: %w", err)
