@@ -23,7 +23,7 @@ func unreachableCopies(ctx context.Context, db sqldb.DB, config EraseConfig) ([]
 	if err != nil {
 		return nil, err
 	}
-	copies = append(copies, "your own tables", "exported files, backups and logs",
+	copies = append(copies, "your own tables", "exported files, backups and logs", "the reasons and filters that operators typed, in the records of actions and discards",
 		"the envelopes, which stay: tenant, stream id, event id, type, topic, key and time")
 	if db.IsPostgres() {
 		return append(copies, "PostgreSQL's write-ahead log, and old row versions until vacuum reuses their space"), nil
