@@ -27,6 +27,9 @@ func Resume(ctx context.Context, store *outbox.Store, name string) error {
 
 // Rewind moves a route, even a running one, to just after a position; 0 is the
 // beginning. Moving it forwards passes over messages for good. What it holds stays held.
+//
+// Moving it back loses nothing: it goes further if a message below the position
+// has committed late and is yet to be sent.
 func Rewind(ctx context.Context, store *outbox.Store, name string, position int64) error {
 	if position < 0 {
 		return fmt.Errorf("route %s: the position %d is negative", name, position)
@@ -35,10 +38,36 @@ func Rewind(ctx context.Context, store *outbox.Store, name string, position int6
 	if err != nil {
 		return err
 	}
+	switch late, err := firstLateCommit(ctx, store, name, position); {
+	case err != nil:
+		return fmt.Errorf("route %q: %w", name, err)
+	case late > 0:
+		return Rewind(ctx, store, name, late-1)
+	}
 	return change(ctx, store, name, `cursor = $2, position = $3, settled = $4, epoch = epoch + 1,
 		leader = '', lease_until = 0, error = '', rewound_at = NULL,
 		skipped_from = CASE WHEN $3 > position THEN position ELSE skipped_from END,
 		skipped_to = CASE WHEN $3 > position THEN $3 ELSE least(skipped_to, $3) END`, encode(cursor), cursor.Position(), cursor.Settled())
+}
+
+// firstLateCommit returns the lowest message in a route's holes, up to a position
+// that the route has reached, or 0. A cursor made before this call still awaits
+// whatever commits after it.
+func firstLateCommit(ctx context.Context, store *outbox.Store, name string, position int64) (late int64, err error) {
+	err = sqldb.Of(store).WithTimeout(0).View(ctx, func(tx *sqldb.Tx) error {
+		saved, err := sqldb.Column[[]byte](tx, `SELECT cursor FROM postrider.routes WHERE name = $1 AND position >= $2`, name, position)
+		var cursor outbox.Cursor
+		if len(saved) == 0 || cursor.UnmarshalBinary(saved[0]) != nil { // a rewind is the remedy for a damaged cursor
+			return err
+		}
+		holes := sqldb.NewSet("low bigint", "high bigint")
+		for low, high := range cursor.Holes() {
+			holes.Add(low, min(high, position))
+		}
+		return tx.Row(`SELECT coalesce(min(t.position), 0) FROM `+
+			tx.Probe("postrider.messages", "t.position BETWEEN s.low AND s.high"), holes).Scan(&late)
+	})
+	return late, err
 }
 
 func change(ctx context.Context, store *outbox.Store, name, assignments string, args ...any) error {
