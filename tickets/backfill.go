@@ -35,12 +35,17 @@ func readBaselines(ctx context.Context, tx *sql.Tx, after string, limit int) ([]
 }
 
 func markBackfilled(ctx context.Context, tx *sql.Tx, rows []archive.Baseline) error {
-	ids := make([]string, len(rows))
-	for i, row := range rows {
-		ids[i] = row.Key // digits, from readBaselines
+	// A baseline is version 1, unless history was imported for its ticket.
+	byVersion := map[int64][]string{}
+	for _, row := range rows {
+		byVersion[row.Version] = append(byVersion[row.Version], row.Key) // digits, from readBaselines
 	}
-	_, err := tx.ExecContext(ctx, `UPDATE tickets SET version = 1 WHERE id IN (`+strings.Join(ids, ",")+`)`)
-	return err
+	for version, ids := range byVersion {
+		if _, err := tx.ExecContext(ctx, `UPDATE tickets SET version = $1 WHERE id IN (`+strings.Join(ids, ",")+`)`, version); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func baselineOf(s State) Baseline {

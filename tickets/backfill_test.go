@@ -66,3 +66,17 @@ func TestACommandThatTheBackfillOvertakesStillSucceeds(t *testing.T) {
 	require.NoError(t, err)
 	contracttest.Expect(t, testdb.ReadAll(t, store), "ticket.baseline.v1", "ticket.assigned.v1")
 }
+
+func TestATicketWithImportedHistoryTakesCommandsAfterItsBaseline(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, store *outbox.Store) {
+		repository := migrated(t, store)
+		id := insertOldTicket(t, store)
+		insertOldTicket(t, store)
+		testdb.Append(t, store, tickets.State{Tenant: "acme", ID: id}.Stream(), outbox.Raw{Type: "ticket.noted"})
+		_, err := repository.Backfill(t.Context(), archive.BackfillConfig{})
+		require.NoError(t, err)
+		state, err := repository.Update(t.Context(), "acme", id, assign)
+		require.NoError(t, err)
+		require.EqualValues(t, 3, state.Version)
+	})
+}
