@@ -100,6 +100,10 @@ linters:
             - pkg: github.com/postrider/postrider/cmd
             - pkg: github.com/postrider/postrider/bench
             - pkg: github.com/postrider/postrider/internal
+        examples:
+          files: ['${base-path}/examples/**', '!$test']
+          deny:
+            - pkg: github.com/postrider/postrider/internal
         postrider:
           files: ['${base-path}/cmd/postrider/**', '!$test']
           deny:

@@ -47,12 +47,7 @@ func (b *rebuilder) compare(ctx context.Context) (cutOver bool, err error) {
 		}
 		var thawing sync.WaitGroup
 		defer thawing.Wait()
-		return b.slow.View(ctx, func(tx *sqldb.Tx) error {
-			if tx.IsPostgres() {
-				if _, err := tx.Exec(`SET TRANSACTION ISOLATION LEVEL REPEATABLE READ`); err != nil {
-					return err
-				}
-			}
+		return b.slow.Snapshot(ctx, func(tx *sqldb.Tx) error {
 			if err := b.checkCaughtUp(tx); err != nil {
 				return err
 			}

@@ -119,50 +119,58 @@ func (r *Reader) stampHoles(ctx context.Context) error {
 	return err
 }
 
-// readSQLite has the result of the function postrider.read on PostgreSQL.
-const readSQLite = `
-	SELECT 0, (SELECT position FROM postrider.pruned), 0, 0,
-		coalesce((SELECT id FROM postrider.messages WHERE position = $1), ''), '', '', '', '', '', '', '', '', x''
-	UNION ALL
-	SELECT ` + messageColumns + ` FROM postrider.messages WHERE position IN (
-		SELECT position FROM (
-			SELECT position, sum(size) OVER (ORDER BY position) - size AS bytes_before FROM (
-				SELECT position, length(payload) + octet_length(headers) AS size FROM postrider.messages
-				WHERE position > $1 ORDER BY position LIMIT $4)
-		) WHERE bytes_before < $5)
-	ORDER BY 1`
+// beginReadSQLite has the result of the function postrider.begin_read on PostgreSQL.
+const beginReadSQLite = `
+	WITH next AS (SELECT position, length(payload) + octet_length(headers) AS size FROM postrider.messages
+		WHERE position > $1 ORDER BY position LIMIT $4)
+	SELECT coalesce(min(position), 0), CASE WHEN total(size) <= $5 THEN coalesce(max(position), 0) ELSE
+			(SELECT position FROM (SELECT position, sum(size) OVER (ORDER BY position) AS total FROM next) WHERE total >= $5 LIMIT 1) END,
+		coalesce((SELECT id FROM postrider.messages WHERE position = $1), ''), (SELECT position FROM postrider.pruned), ''
+	FROM next`
 
+// read covers the holes and the tail in one snapshot, under one limit.
 func (r *Reader) read(ctx context.Context) (batch Batch, snapshot holes.Snapshot, err error) {
-	var lows, highs []int64
-	for _, wanted := range r.tracker.Wanted() {
-		lows, highs = append(lows, wanted.Low), append(highs, wanted.High)
+	wanted := r.tracker.Wanted()
+	lows, highs := make([]int64, len(wanted)), make([]int64, len(wanted))
+	for i := range wanted {
+		lows[i], highs[i] = wanted[i].Low, wanted[i].High
 	}
 	scanner := newRowScanner()
-	messages := make([]Message, 0, r.idle.lastCount+1)
-	err = r.db.View(ctx, func(tx *sqldb.Tx) error {
+	var snapshotText string
+	err = r.db.Snapshot(ctx, func(tx *sqldb.Tx) error {
+		var first, last, pruned int64
+		var anchor string
+		err := tx.Row(tx.Pick(`SELECT * FROM postrider.begin_read($1, $2, $3, $4, $5)`, beginReadSQLite),
+			r.cursor.position, lows, highs, r.config.BatchSize, r.config.BatchBytes).Scan(&first, &last, &anchor, &pruned, &snapshotText)
+		if err == nil {
+			err = r.checkCursor(anchor, pruned)
+		}
+		if err != nil || last == 0 {
+			return err
+		}
+		ranges := sqldb.NewSet("low bigint", "high bigint")
+		for _, w := range wanted {
+			if w.High >= first && w.Low <= last {
+				ranges.Add(w.Low, min(w.High, last))
+			}
+		}
+		batch.Messages = make([]Message, 0, min(last-first+1, int64(r.config.BatchSize)))
 		return tx.Query(func(rows *sql.Rows) error {
 			m, err := scanner.scan(rows)
-			if err == nil && len(messages) > 0 && m.Position <= messages[len(messages)-1].Position {
-				return errors.New("the database returned the log out of order")
-			}
-			messages = append(messages, m)
+			batch.Messages = append(batch.Messages, m)
 			return err
-		}, tx.Pick(`SELECT * FROM postrider.read($1, $2, $3, $4, $5)`, readSQLite),
-			r.cursor.position, lows, highs, r.config.BatchSize, r.config.BatchBytes)
+		}, `SELECT `+messageColumns+` FROM `+tx.Probe("postrider.messages", "t.position BETWEEN s.low AND s.high"), ranges)
 	})
 	if err != nil {
-		return batch, snapshot, err
+		return Batch{}, snapshot, err
 	}
-	// The first row is no message: it describes the snapshot that was read.
-	if err := r.checkCursor(messages[0].ID, messages[0].Version); err != nil {
-		return batch, snapshot, err
-	}
-	batch.Messages = messages[1:]
+	// They are nearly always in order already, and an ORDER BY would keep them from streaming.
+	slices.SortFunc(batch.Messages, func(a, b Message) int { return cmp.Compare(a.Position, b.Position) })
 	batch.Full = len(batch.Messages) == r.config.BatchSize || scanner.bytes >= r.config.BatchBytes
 	if !r.db.IsPostgres() {
 		return batch, holes.Quiet, nil
 	}
-	snapshot, err = parseSnapshot(messages[0].Type)
+	snapshot, err = parseSnapshot(snapshotText)
 	return batch, snapshot, err
 }
 

@@ -267,7 +267,7 @@ func TestWorkStaysFlatBesideOpenTransactions(t *testing.T) {
 		require.Equal(t, messages-holes, sent)
 		require.Less(t, probes, 15*holes)
 		require.GreaterOrEqual(t, rows, sent)
-		require.Less(t, rows, 2*sent)
+		require.Less(t, rows, 3*sent) // a read sizes its rows, and then fetches them
 		require.NoError(t, open.Rollback())
 	}
 	require.NoError(t, drain(t, store, quick(), to(newSink(t))))

@@ -25,10 +25,19 @@ type Tx struct {
 var errNoAnswer = errors.New("the database did not answer in time")
 
 // Update runs fn in a READ COMMITTED transaction, and commits if it returns nil.
-func (db DB) Update(ctx context.Context, fn func(*Tx) error) error { return db.run(ctx, false, fn) }
+func (db DB) Update(ctx context.Context, fn func(*Tx) error) error {
+	return db.run(ctx, sql.TxOptions{Isolation: sql.LevelReadCommitted}, fn)
+}
 
 // View is Update for a transaction that only reads.
-func (db DB) View(ctx context.Context, fn func(*Tx) error) error { return db.run(ctx, true, fn) }
+func (db DB) View(ctx context.Context, fn func(*Tx) error) error {
+	return db.run(ctx, sql.TxOptions{Isolation: sql.LevelReadCommitted, ReadOnly: true}, fn)
+}
+
+// Snapshot is View with one snapshot for all of its statements.
+func (db DB) Snapshot(ctx context.Context, fn func(*Tx) error) error {
+	return db.run(ctx, sql.TxOptions{Isolation: sql.LevelRepeatableRead, ReadOnly: true}, fn)
+}
 
 // Exec runs one statement in a transaction of its own and counts the rows it changed.
 func (db DB) Exec(ctx context.Context, query string, args ...any) (changed int64, err error) {
@@ -39,7 +48,7 @@ func (db DB) Exec(ctx context.Context, query string, args ...any) (changed int64
 	return changed, err
 }
 
-func (db DB) run(parent context.Context, readOnly bool, fn func(*Tx) error) (err error) {
+func (db DB) run(parent context.Context, options sql.TxOptions, fn func(*Tx) error) (err error) {
 	ctx, abort := context.WithCancelCause(parent)
 	defer abort(nil)
 	tx := &Tx{DB: db, ctx: ctx, abort: abort}
@@ -51,7 +60,7 @@ func (db DB) run(parent context.Context, readOnly bool, fn func(*Tx) error) (err
 		}
 	}()
 
-	conn, err := tx.begin(readOnly)
+	conn, err := tx.begin(&options)
 	if err != nil {
 		return err
 	}
@@ -67,10 +76,9 @@ func (db DB) run(parent context.Context, readOnly bool, fn func(*Tx) error) (err
 	return tx.SQL.Commit()
 }
 
-func (tx *Tx) begin(readOnly bool) (*sql.Conn, error) {
-	options := &sql.TxOptions{ReadOnly: readOnly}
-	if tx.IsPostgres() {
-		options.Isolation = sql.LevelReadCommitted
+func (tx *Tx) begin(options *sql.TxOptions) (*sql.Conn, error) {
+	if !tx.IsPostgres() {
+		options.Isolation = sql.LevelDefault // which is serializable
 	}
 	tx.watch()
 	// After a server restart, each pooled connection fails once.

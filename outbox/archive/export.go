@@ -34,7 +34,7 @@ type Exported struct {
 // so the file shows one moment.
 func Export(ctx context.Context, store *outbox.Store, w io.Writer, config ExportConfig) (Exported, error) {
 	e := exporter{out: bufio.NewWriterSize(w, 1<<16)}
-	err := sqldb.Of(store).WithTimeout(0).View(ctx, func(tx *sqldb.Tx) error { return e.run(tx, config) })
+	err := sqldb.Of(store).WithTimeout(0).Snapshot(ctx, func(tx *sqldb.Tx) error { return e.run(tx, config) })
 	if err == nil {
 		err = e.out.Flush()
 	}
@@ -51,8 +51,8 @@ type exporter struct {
 
 func (e *exporter) run(tx *sqldb.Tx, config ExportConfig) error {
 	if tx.IsPostgres() {
-		// Without the second setting, the whole log might be sorted on disk first.
-		if _, err := tx.Exec(`SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SET LOCAL enable_sort = off; SET LOCAL jit = off`); err != nil {
+		// Otherwise the whole log might be sorted on disk first.
+		if _, err := tx.Exec(`SET LOCAL enable_sort = off; SET LOCAL jit = off`); err != nil {
 			return err
 		}
 	}

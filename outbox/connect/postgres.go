@@ -1,6 +1,7 @@
 package connect
 
 import (
+	"bufio"
 	"cmp"
 	"context"
 	"database/sql"
@@ -18,6 +19,7 @@ import (
 
 const (
 	poolSize       = 20
+	readBuffer     = 64 << 10
 	connectTimeout = 5 * time.Second
 	// cancelGrace is the time that a live server gets to honour a cancellation.
 	cancelGrace = time.Second
@@ -122,8 +124,16 @@ func (d *recordingDialer) DialTimeout(network, address string, timeout time.Dura
 	}
 	d.socket, d.stop = socket, context.AfterFunc(d.ctx, func() { _ = socket.Close() })
 	// This bounds a cancel request. lib/pq clears it once a session has started.
-	return socket, socket.SetDeadline(time.Now().Add(timeout))
+	return bufferedSocket{socket, bufio.NewReaderSize(socket, readBuffer)}, socket.SetDeadline(time.Now().Add(timeout))
 }
+
+// A bufferedSocket spares a system call for every 4 KB, which is all that lib/pq reads at once.
+type bufferedSocket struct {
+	net.Conn
+	reader *bufio.Reader
+}
+
+func (s bufferedSocket) Read(p []byte) (int, error) { return s.reader.Read(p) }
 
 type pqConn interface {
 	driver.Conn

@@ -1,32 +1,39 @@
--- Reads the given ascending ranges of positions, up to a number of rows and until
--- a number of bytes is reached. Being STABLE, it sees one snapshot throughout.
--- A first row with position 0 describes that snapshot: its id is the event at
--- position "anchor", its version is the highest position pruned, and its type is
--- the text of pg_current_snapshot().
-CREATE FUNCTION postrider.read(anchor bigint, lows bigint[], highs bigint[], max_rows integer, max_bytes bigint)
-RETURNS TABLE (
-    "position" bigint, version bigint, occurred_at bigint, flags smallint, id text, tenant text, stream_type text,
-    stream_id text, type text, topic text, key text, content_type text, headers text, payload bytea
-) LANGUAGE plpgsql STABLE
-SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET max_parallel_workers_per_gather = 0
-SET plan_cache_mode = force_generic_plan SET work_mem = '32MB' AS $$
-#variable_conflict use_column
+-- Begins a read of the given ascending ranges of positions, in a REPEATABLE READ
+-- transaction. It finds the first and last position of a batch that ends at a number
+-- of rows, or with the row that reaches a number of bytes. The caller then selects
+-- the rows itself, so that they stream: a function would first copy them all.
+-- It also gives the id at position "anchor", the highest position pruned and the snapshot.
+CREATE FUNCTION postrider.begin_read(anchor bigint, lows bigint[], highs bigint[], max_rows integer, max_bytes bigint,
+    OUT first bigint, OUT last bigint, OUT anchor_id text, OUT pruned bigint, OUT snapshot text
+) LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET enable_bitmapscan = off SET max_parallel_workers_per_gather = 0 AS $$
+DECLARE
+    bytes bigint;
+    done  text;
 BEGIN
     IF pg_is_in_recovery() THEN
         RAISE EXCEPTION 'the log must be read on the primary, and this server is a standby' USING ERRCODE = 'read_only_sql_transaction';
     END IF;
-    RETURN QUERY SELECT 0::bigint, (SELECT max(p.position) FROM postrider.pruned p), 0::bigint, 0::smallint,
-        coalesce((SELECT m.id FROM postrider.messages m WHERE m.position = anchor), ''),
-        '', '', '', pg_current_snapshot()::text, '', '', '', '', ''::bytea;
+    -- These outlast the function. They keep a plan made on an empty log from outliving its growth.
+    done := set_config('enable_seqscan', 'off', true) || set_config('jit', 'off', true);
+
     -- The nested loop yields rows in order, so nothing is sorted or read past the limit.
-    RETURN QUERY
-    SELECT position, version, occurred_at, flags, id, tenant, stream_type, stream_id, type, topic, key, content_type, headers, payload
-    FROM (
-        SELECT m.*, sum(m.size) OVER (ROWS UNBOUNDED PRECEDING) - m.size AS bytes_before
-        FROM unnest(lows, highs) AS r(low, high) CROSS JOIN LATERAL (
-            SELECT *, octet_length(payload) + octet_length(headers) AS size FROM postrider.messages
+    SELECT coalesce(min(position), 0), coalesce(max(position), 0), sum(size),
+        coalesce((SELECT id FROM postrider.messages WHERE position = anchor), ''),
+        (SELECT max(p.position) FROM postrider.pruned p), pg_current_snapshot()::text
+    INTO first, last, bytes, anchor_id, pruned, snapshot FROM (
+        SELECT m.* FROM unnest(lows, highs) AS r(low, high) CROSS JOIN LATERAL (
+            SELECT position, octet_length(payload) + octet_length(headers) AS size FROM postrider.messages
             WHERE position BETWEEN r.low AND r.high ORDER BY position LIMIT max_rows
-        ) m
-        LIMIT max_rows
-    ) m WHERE bytes_before < max_bytes;
+        ) m LIMIT max_rows
+    ) m;
+    -- A running total costs more than the rest of the read, so it is kept for when it is needed.
+    IF bytes > max_bytes THEN
+        SELECT position INTO last FROM (
+            SELECT m.position, sum(m.size) OVER (ROWS UNBOUNDED PRECEDING) AS total
+            FROM unnest(lows, highs) AS r(low, high) CROSS JOIN LATERAL (
+                SELECT position, octet_length(payload) + octet_length(headers) AS size FROM postrider.messages
+                WHERE position BETWEEN r.low AND r.high ORDER BY position LIMIT max_rows
+            ) m
+        ) m WHERE total >= max_bytes LIMIT 1;
+    END IF;
 END $$;
