@@ -87,7 +87,7 @@ func TestNextBatchIsReadWhileOneIsPublished(t *testing.T) {
 	require.NoError(t, err)
 	testdb.WaitFor(t, "a read", func() bool {
 		return len(column[int](t, store, `SELECT pid FROM pg_stat_activity
-			WHERE datname = current_database() AND wait_event_type = 'Lock' AND query LIKE '%.read(%'`)) > 0
+			WHERE datname = current_database() AND wait_event_type = 'Lock' AND query LIKE '%.begin_read(%'`)) > 0
 	})
 	require.NoError(t, tx.Rollback())
 	thaw()
