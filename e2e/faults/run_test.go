@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/nats-io/nats.go/jetstream"
 	"github.com/stretchr/testify/require"
 
 	"github.com/postrider/postrider/e2e"
@@ -14,7 +15,7 @@ import (
 
 var (
 	seed   = flag.Uint64("seed", 1, "the seed of the faults and the writers")
-	faults = flag.Int("faults", 62, "how many faults TestFaults deals; the default is each one of the deck")
+	faults = flag.Int("faults", 66, "how many faults TestFaults deals; the default is each one of the deck")
 	events = flag.Int("events", 20000, "how many events TestFaults commits among them")
 	trace  = flag.Bool("trace-faults", false, "log each fault")
 )
@@ -59,8 +60,15 @@ func (s *system) rewindUnderAFrozenLeader() {
 // deliverTheFirstEventLast joins reporting's group, and sits on a ticket's first
 // event until reporting has taken the later ones.
 func (s *system) deliverTheFirstEventLast() {
-	first, err := s.createGroup().Next()
-	require.NoError(s.t, err)
+	events := s.fresh(5)
+	s.commit(events)
+	s.awaitRelayed()
+	var first jetstream.Msg // those before it come again by themselves
+	for group := s.createGroup(); first == nil || first.Headers().Get("ce-id") != events[0].ID; {
+		var err error
+		first, err = group.Next()
+		require.NoError(s.t, err)
+	}
 	for _, m := range s.reporters {
 		m.revive()
 	}

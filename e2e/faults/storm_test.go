@@ -17,6 +17,9 @@ const (
 	lease = time.Second
 	// gap is the time from one fault to the next, if the writers keep their pace.
 	gap = 400 * time.Millisecond
+	// maxBacklog is how far the report may fall behind before faults and writers
+	// wait for it. Otherwise the last events would be delivered in peace.
+	maxBacklog = 30000
 )
 
 // A fault is one way to break one target, and to mend it.
@@ -27,14 +30,14 @@ type fault struct {
 
 // deck returns every fault, with those of processes and servers twice, as links are many.
 func (s *system) deck() (deck []fault) {
-	for _, m := range slices.Concat(s.relays, s.reporters) {
+	for _, m := range s.members() {
 		deck = append(deck, fault{"kill", m.name, m.kill, m.revive}, fault{"freeze", m.name, m.freeze, m.thaw})
 	}
 	crash := func(name string, server *testdb.Server) fault {
 		return fault{"crash", name, server.Crash, func() { require.NoError(s.t, server.Start()) }}
 	}
 	deck = append(deck, crash("the tickets database", s.ticketsServer), crash("the reporting database", s.reportingServer),
-		fault{"restart", "the broker", s.broker.Stop, func() { require.NoError(s.t, s.broker.Start()) }})
+		fault{"restart", s.broker.name, s.broker.stop, s.broker.revive})
 	deck = append(deck, deck...)
 	for _, l := range s.links {
 		deck = append(deck,
@@ -76,6 +79,7 @@ func (s *system) storm(faults, events int) {
 		})
 	}
 
+	applied := func() int { return number(s.reporting, `SELECT coalesce(sum(version), 0) FROM postrider.applied`) }
 	stopWriters := s.startWriters(float64(events) / float64(faults) / gap.Seconds())
 	var deck []fault
 	for n := range faults {
@@ -96,7 +100,18 @@ func (s *system) storm(faults, events int) {
 		if kinds[f.kind]++; (n+1)%25 == 0 {
 			s.t.Logf("%s: %d of %d faults, %d of %d events; saved position %d, applied %d", time.Since(began).Round(time.Second), n+1, faults,
 				s.book.committed.Load()-before, events, number(s.store.DB(), `SELECT position FROM postrider.routes`),
-				number(s.reporting, `SELECT sum(version) FROM postrider.applied`))
+				applied())
+		}
+		if n%10 == 9 {
+			s.await("the report to catch up", func() (any, bool) {
+				mend()
+				backlog := int(s.book.committed.Load()) - applied()
+				s.writersWait.Store(backlog > maxBacklog)
+				if backlog > maxBacklog {
+					time.Sleep(200 * time.Millisecond) // the sum is not cheap
+				}
+				return backlog, backlog <= maxBacklog
+			})
 		}
 	}
 	awaitEvents(events, func() bool { return len(outages) == 0 })

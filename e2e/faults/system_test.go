@@ -9,17 +9,16 @@ import (
 	"math/rand/v2"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
 
-	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 	"github.com/stretchr/testify/require"
 
 	"github.com/postrider/postrider/e2e"
 	"github.com/postrider/postrider/e2e/faults/check"
-	"github.com/postrider/postrider/internal/testbroker"
 	"github.com/postrider/postrider/internal/testdb"
 	"github.com/postrider/postrider/outbox"
 	"github.com/postrider/postrider/outbox/connect"
@@ -34,9 +33,11 @@ type system struct {
 	t      *testing.T
 	random *rand.Rand
 	book   book
+	// writersWait keeps the writers from beginning transactions.
+	writersWait atomic.Bool
 
 	ticketsServer, reportingServer *testdb.Server
-	broker                         *testbroker.Server
+	broker                         *member
 	relays, reporters              []*member
 	// links has all of them, ticketsLinks those to the tickets database, and writerLinks the writers'.
 	links, ticketsLinks, writerLinks []*link
@@ -56,6 +57,7 @@ type member struct {
 
 func (m *member) kill()   { m.down = true; m.Kill() }
 func (m *member) revive() { m.down = false; m.Start() }
+func (m *member) stop()   { m.down = true; m.Signal(syscall.SIGTERM); m.Wait() }
 func (m *member) thaw()   { m.signal(syscall.SIGCONT) }
 func (m *member) freeze() { m.signal(syscall.SIGSTOP) }
 
@@ -70,18 +72,13 @@ func newSystem(t *testing.T, programs map[string]string) *system {
 	t.Logf("-seed %d", *seed)
 	// The operating system never crashes here, so no commit depends on fsync. A short log makes recovery quick.
 	settings := []string{"fsync=off", "full_page_writes=off", "max_wal_size=64MB", "min_wal_size=32MB"}
-	s := &system{t: t, random: rand.New(rand.NewPCG(*seed, 0)), broker: testbroker.Get(t, testbroker.NATS),
+	s := &system{t: t, random: rand.New(rand.NewPCG(*seed, 0)),
 		ticketsServer: testdb.OwnServer(t, settings...), reportingServer: testdb.OwnServer(t, settings...)}
 	ticketsURL, reportingURL := s.ticketsServer.URL("postgres"), s.reportingServer.URL("postgres")
 	s.store, s.reporting = testdb.Open(t, ticketsURL), s.open(reportingURL).DB()
 	_, err := s.store.DB().Exec(`CREATE TABLE commands (id bigint PRIMARY KEY)`)
 	require.NoError(t, err)
-	conn, err := nats.Connect(s.broker.URL(), nats.MaxReconnects(-1), nats.ReconnectWait(50*time.Millisecond))
-	require.NoError(t, err)
-	t.Cleanup(conn.Close)
-	s.js, err = jetstream.New(conn, jetstream.WithDefaultTimeout(patience))
-	require.NoError(t, err)
-	s.createStream()
+	brokerURL := s.startBroker()
 
 	through := func(client, server, url string) *link {
 		l := newLink(t, client+" to "+server, url)
@@ -97,10 +94,10 @@ func newSystem(t *testing.T, programs map[string]string) *system {
 		writers, relay, reporter := "writers "+n, "relay "+n, "reporting "+n
 		s.writerLinks = append(s.writerLinks, through(writers, "PostgreSQL", ticketsURL))
 		s.relays = append(s.relays, start(relay, "postrider", "relay", "--lease", lease.String(), "--max-backoff", "500ms",
-			"--db", through(relay, "PostgreSQL", ticketsURL).url, "--to", through(relay, "the broker", s.broker.URL()).url))
+			"--db", through(relay, "PostgreSQL", ticketsURL).url, "--to", through(relay, "the broker", brokerURL).url))
 		// With no archive, no repair can make up for what a relay loses.
 		s.reporters = append(s.reporters, start(reporter, "helpdesk", "reporting", "--listen", "127.0.0.1:0", "--tokens", "acme="+e2e.Tokens["acme"],
-			"--db", through(reporter, "PostgreSQL", reportingURL).url, "--from", through(reporter, "the broker", s.broker.URL()).url))
+			"--db", through(reporter, "PostgreSQL", reportingURL).url, "--from", through(reporter, "the broker", brokerURL).url))
 	}
 	s.await("reporting to subscribe", func() (any, bool) {
 		for info := range s.stream().ListConsumers(t.Context()).Info() {
@@ -115,29 +112,15 @@ func newSystem(t *testing.T, programs map[string]string) *system {
 	return s
 }
 
+func (s *system) members() []*member {
+	return slices.Concat([]*member{s.broker}, s.relays, s.reporters)
+}
+
 func (s *system) open(url string) *outbox.Store {
 	store, err := connect.Open(url, outbox.Config{})
 	require.NoError(s.t, err)
 	s.t.Cleanup(func() { _ = store.Close() })
 	return store
-}
-
-// createStream asks for the least deduplication, so that a relay's repeats reach reporting.
-func (s *system) createStream() {
-	_, err := s.js.CreateStream(s.t.Context(), jetstream.StreamConfig{Name: "ticket", Duplicates: 100 * time.Millisecond})
-	require.NoError(s.t, err)
-}
-
-func (s *system) createGroup() jetstream.Consumer {
-	group, err := s.stream().CreateOrUpdateConsumer(s.t.Context(), s.group)
-	require.NoError(s.t, err)
-	return group
-}
-
-func (s *system) stream() jetstream.Stream {
-	stream, err := s.js.Stream(s.t.Context(), "ticket")
-	require.NoError(s.t, err)
-	return stream
 }
 
 // number returns a query's one number, or -1 if the database does not answer.
@@ -151,10 +134,10 @@ func number(db *sql.DB, query string) (n int) {
 // supervise restarts reporting if it could not reach its database on starting.
 // No process may end by itself in any other way.
 func (s *system) supervise() {
-	for _, m := range slices.Concat(s.relays, s.reporters) {
+	for _, m := range s.members() {
 		if !m.down && !m.Running() {
 			output := strings.TrimSpace(m.Output())
-			require.Contains(s.t, output[strings.LastIndexByte(output, '\n')+1:], "the reporting database:", "%s ended by itself", m.name)
+			require.Contains(s.t, output[strings.LastIndexByte(output, '\n')+1:], "the reporting database:", "%s ended by itself, with status %d", m.name, m.Wait())
 			m.Start()
 		}
 	}
@@ -188,17 +171,6 @@ func (s *system) awaitRelayed() {
 }
 
 const retriesDue = `SELECT count(*) FROM postrider.held WHERE next_try IS NOT NULL`
-
-// unacknowledged counts the messages that reporting has yet to take or to answer for.
-func (s *system) unacknowledged() int {
-	ctx, cancel := context.WithTimeout(s.t.Context(), time.Second) // a request can be lost in a restart
-	defer cancel()
-	group, err := s.js.Consumer(ctx, "ticket", s.group.Durable)
-	if err != nil {
-		return -1
-	}
-	return int(group.CachedInfo().NumPending) + group.CachedInfo().NumAckPending
-}
 
 // settle waits until every part says that it has nothing left to do. Whether
 // that is true is for the checker to find.

@@ -151,6 +151,10 @@ func (s *system) startWriters(eventsPerSecond float64) (stop func()) {
 			w := writer{&s.book, stores[i%len(stores)], rand.New(rand.NewPCG(seed, uint64(i))), pace, live}
 			writers.Go(func() {
 				for ctx.Err() == nil && problems[i] == nil {
+					if s.writersWait.Load() {
+						time.Sleep(20 * time.Millisecond)
+						continue
+					}
 					problems[i] = w.writeOnce(ctx)
 				}
 			})
@@ -196,7 +200,7 @@ func (w writer) writeOnce(ctx context.Context) error {
 	}
 	// After a commit in doubt nobody knows the tickets' versions, so they are left.
 	for _, t := range map[check.Outcome][]ticket{check.Committed: after, check.RolledBack: before}[outcome] {
-		if w.random.IntN(4) > 0 {
+		if t.version < 20 && w.random.IntN(8) > 0 { // a relay needs a round trip for each version
 			w.live <- t
 		}
 	}
