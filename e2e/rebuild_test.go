@@ -81,8 +81,7 @@ func TestARebuildSurvivesAKillAndCutsOverUnderLiveWrites(t *testing.T) {
 		for applied := 0; applied < *rebuildEvents; {
 			before := applied
 			desk.Reporting.WaitUntil("the history to be consumed", func() bool {
-				time.Sleep(100 * time.Millisecond) // the sum is too costly to poll faster
-				require.NoError(t, reports.DB().QueryRow(`SELECT coalesce(sum(version), 0) FROM ticket_summaries`).Scan(&applied))
+				require.NoError(t, reports.DB().QueryRow(`SELECT 5 * coalesce(sum(closed), 0) FROM ticket_days`).Scan(&applied))
 				return applied > before
 			})
 		}

@@ -9,10 +9,7 @@ import (
 
 // writePostgres leaves the rules of appending to the function that SQL callers use too.
 func (s *Store) writePostgres(ctx context.Context, tx Tx, stream Stream, expected int64, messages []Message) (int64, error) {
-	columns := sqldb.NewSet("id", "type", "topic", "key", "content_type", "headers", "occurred_at", "flags", "payload")
-	for i := range messages {
-		columns.Add(eventColumns(&messages[i])...)
-	}
+	columns := eventSet(messages)
 	args := []any{stream.Tenant, stream.Type, stream.ID, sql.NullInt64{Int64: expected, Valid: expected != AnyVersion}}
 	for column := range 9 {
 		args = append(args, columns.Array(column))
@@ -55,16 +52,19 @@ func (s *Store) writeSQLite(ctx context.Context, tx Tx, stream Stream, expected 
 			return 0, &ConflictError{Stream: stream, Expected: expected, Actual: head - count}
 		}
 	}
+	err = s.db.QueryIn(ctx, tx, nil, `
+		INSERT INTO postrider.messages (id, type, topic, key, content_type, headers, occurred_at, flags, payload,
+			tenant, stream_type, stream_id, version, stored_at)
+		SELECT s.*, $1, $2, $3, CASE WHEN $3 = '' THEN 0 ELSE $4 + row_number() OVER () END, {now} FROM {set}`,
+		stream.Tenant, stream.Type, stream.ID, head-count, eventSet(messages))
+	return head, err
+}
+
+func eventSet(messages []Message) *sqldb.Set {
+	set := sqldb.NewSet("id text", "type text", "topic text", "key text", "content_type text", "headers text",
+		"occurred_at bigint", "flags smallint", "payload bytea")
 	for i := range messages {
-		version := max(head-count+int64(i)+1, 0)
-		err = s.db.QueryIn(ctx, tx, nil, `
-			INSERT INTO postrider.messages (id, type, topic, key, content_type, headers, occurred_at, flags, payload,
-				tenant, stream_type, stream_id, version, stored_at)
-			VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, {now})`,
-			append(eventColumns(&messages[i]), stream.Tenant, stream.Type, stream.ID, version)...)
-		if err != nil {
-			return 0, err
-		}
+		set.Add(eventColumns(&messages[i])...)
 	}
-	return head, nil
+	return set
 }
