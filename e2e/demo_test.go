@@ -1,6 +1,9 @@
 package e2e_test
 
 import (
+	"net/http"
+	"net/http/cookiejar"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -22,12 +25,17 @@ func TestTheServedDemosFailuresAreFixedFromTheTerminal(t *testing.T) {
 			return e2e.Run(t, env, append([]string{"postrider"}, strings.Fields(line)...)...)
 		}
 		require.Regexp(t, `demo-faults/ticket/1 .*retry(?s:.*)demo-faults/ticket/2 .*discard(?s:.*)demo-faults/ticket/3 .*skip`, demo.Output())
+		jar, _ := cookiejar.New(nil)
+		response, err := (&http.Client{Jar: jar}).Get(regexp.MustCompile(`http://127.0.0.1:\S+`).FindString(demo.Output()))
+		require.NoError(t, err)
+		require.NoError(t, response.Body.Close())
+		require.Equal(t, http.StatusOK, response.StatusCode, "the link to the console")
 		require.Contains(t, postrider("held causes"), "assignee")
 		require.Contains(t, postrider("gaps list"), "demo-faults/ticket/3")
 
 		postrider("held retry --stream demo-faults/ticket/1")
 		postrider("held discard --stream demo-faults/ticket/2 --dead --reason malformed")
-		postrider("gaps skip --consumer reporting --stream demo-faults/ticket/3 --reason lost")
+		postrider("gaps retry --stream demo-faults/ticket/3")
 		demo.WaitUntil("the three tickets, and other traffic", func() bool {
 			return count(t, store, "ticket_summaries WHERE tenant = 'demo-faults' AND status = 'resolved'") == 3 &&
 				count(t, store, "ticket_summaries WHERE tenant <> 'demo-faults'") > 1

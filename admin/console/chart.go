@@ -12,8 +12,8 @@ import (
 
 const (
 	longestSpan = 10 * time.Minute
-	// A line breaks where no page was open to take samples.
-	longestStep = 15 * time.Second
+	// A line breaks where no page was open to take samples. A hidden tab takes one a minute.
+	longestStep = 90 * time.Second
 	mostLines   = 6
 )
 

@@ -92,7 +92,7 @@ func plural(n int64, noun string) string {
 
 func amount(value float64) string {
 	if value < 100 {
-		return humanize.CommafWithDigits(value, 1)
+		return strings.TrimSuffix(fmt.Sprintf("%.1f", value), ".0")
 	}
 	return humanize.Comma(int64(value))
 }

@@ -37,15 +37,19 @@ Every request needs the token, POSTRIDER_CONSOLE_TOKEN. If none is set, it makes
 prints a link with it. It speaks plain HTTP, so put TLS in front before leaving loopback.`,
 		Args: cobra.NoArgs,
 		RunE: a.withAdmin(func(cmd *cobra.Command, _ []string, ops *admin.Admin) error {
-			listener, err := net.Listen("tcp", cmp.Or(address, consoleAddress)) // "" would mean every interface
+			wanted, err := net.ResolveTCPAddr("tcp", cmp.Or(address, consoleAddress)) // "" would mean every interface
+			if err != nil {
+				return cli.Usagef("listen: %w", err)
+			}
+			if config.Token != "" && len(config.Token) < strongToken && !wanted.IP.IsLoopback() {
+				return cli.Usagef("token: beyond loopback, it needs at least %d characters", strongToken)
+			}
+			listener, err := net.ListenTCP("tcp", wanted)
 			if err != nil {
 				return cli.Usagef("listen: %w", err)
 			}
 			defer listener.Close()
 			at := *listener.Addr().(*net.TCPAddr)
-			if config.Token != "" && len(config.Token) < strongToken && !at.IP.IsLoopback() {
-				return cli.Usagef("token: beyond loopback, it needs at least %d characters", strongToken)
-			}
 			if at.IP.IsUnspecified() {
 				at.IP = net.IPv4(127, 0, 0, 1)
 			}

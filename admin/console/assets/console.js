@@ -35,7 +35,8 @@ function morph(old, next) {
 
 const setLive = (state) => (one("#live").textContent = one("#live").dataset.state = state);
 const isPaused = () => one("#live").dataset.state === "Paused";
-const isBusy = () => isPaused() || document.hidden || one("dialog[open], .feed:hover, .feed:focus-within") || getSelection().toString();
+// The overview goes on in a hidden tab, so that its charts have no holes.
+const isBusy = () => isPaused() || (document.hidden && !one(".charts")) || one("dialog[open], .feed:hover, .feed:focus-within") || getSelection().toString();
 
 async function refresh() {
   try {
@@ -89,7 +90,7 @@ function moveRow(step) {
 }
 
 const keys = {
-  "/": () => one("#search").select(),
+  "/": () => (one("#search").focus(), one("#search").select()),
   "?": () => one("#help").showModal(),
   j: () => moveRow(1),
   k: () => moveRow(-1),
