@@ -88,7 +88,7 @@ func (c *console) act(r *http.Request, actor string) (notice string, err error) 
 		return "", refusal{http.StatusBadRequest, "select at least one row"}
 	}
 	targets, err := parseTargets(r.PostForm["target"])
-	defer c.watch.expire()
+	defer c.watch.expired.Store(true)
 	var total int64
 	for _, target := range targets {
 		// Targets are retried side by side, so they share the rate.
@@ -146,7 +146,7 @@ func leaveNotice(w http.ResponseWriter, notice string) {
 
 func takeNotice(w http.ResponseWriter, r *http.Request) string {
 	cookie, err := r.Cookie(noticeCookie)
-	if err != nil || r.Header.Get("Postrider-Refresh") != "" {
+	if err != nil || isRefresh(r) {
 		return ""
 	}
 	http.SetCookie(w, &http.Cookie{Name: noticeCookie, MaxAge: -1})

@@ -112,6 +112,8 @@ func (c *console) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
+func isRefresh(r *http.Request) bool { return r.Header.Get("Postrider-Refresh") != "" }
+
 func lastSegment(path string) string { return path[strings.LastIndex(path, "/")+1:] }
 
 // redirect is not http.Redirect, which would resolve the link against a stripped path.
@@ -145,7 +147,13 @@ func (c *console) show(w http.ResponseWriter, r *http.Request, name string, v vi
 		answer.ServeHTTP(w, r)
 		return
 	}
-	if v.Status = c.watch.read(r.Context(), c.ops); v.Error != nil {
+	// Other pages want the status only for their menu, so they leave it to their first refresh.
+	if name == "" || isRefresh(r) {
+		v.Status = c.watch.read(r.Context(), c.ops)
+	} else {
+		v.Status = c.watch.recent()
+	}
+	if v.Error != nil {
 		name = "error"
 	}
 	err := cmp.Or(v.Failure, v.Error)

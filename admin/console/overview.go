@@ -1,10 +1,12 @@
 package console
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/postrider/postrider/admin"
@@ -19,9 +21,10 @@ const (
 // A watch shares one reading of the status among all open pages, and keeps the
 // recent ones for the charts.
 type watch struct {
-	mu         sync.Mutex
-	latest     snapshot
-	freshUntil time.Time
+	reading sync.Mutex
+	latest  atomic.Pointer[snapshot]
+	// expired is set by an action, whose effect should show at once.
+	expired atomic.Bool
 }
 
 // A snapshot is a status, with its totals and the samples that led up to it.
@@ -35,6 +38,7 @@ type snapshot struct {
 	Lag admin.Lag
 	// Partial is set if a database could not be read, so that the totals may be too low.
 	Partial bool
+	at      time.Time
 	history []sample
 }
 
@@ -53,30 +57,34 @@ type sample struct {
 	owners []ownerRow
 }
 
-func (w *watch) expire() {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.freshUntil = time.Time{}
+// recent never waits. It is empty if there has been no reading lately.
+func (w *watch) recent() snapshot {
+	if s := w.latest.Load(); s != nil && time.Since(s.at) < 10*statusLife {
+		return *s
+	}
+	return snapshot{}
 }
 
 func (w *watch) read(ctx context.Context, ops *admin.Admin) snapshot {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if time.Now().Before(w.freshUntil) {
-		return w.latest
+	w.reading.Lock()
+	defer w.reading.Unlock()
+	last := cmp.Or(w.latest.Load(), &snapshot{})
+	if !w.expired.Swap(false) && time.Since(last.at) < statusLife {
+		return *last
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), readTimeout) // others wait for this reading too
 	defer cancel()
 	s := summarize(ops.Status(ctx))
 	now := sample{at: time.Now(), owners: s.Owners}
-	s.history = slices.DeleteFunc(slices.Clone(w.latest.history), func(old sample) bool { return now.at.Sub(old.at) > longestSpan })
+	s.history = slices.DeleteFunc(slices.Clone(last.history), func(old sample) bool { return now.at.Sub(old.at) > longestSpan })
 	if !s.Partial {
 		for _, log := range s.Logs {
 			now.heads += log.Head
 		}
 		s.history = append(s.history, now)
 	}
-	w.latest, w.freshUntil = s, now.at.Add(statusLife)
+	s.at = now.at
+	w.latest.Store(&s)
 	return s
 }
 

@@ -174,10 +174,13 @@ func TestARebuildFromComparisonToCutover(t *testing.T) {
 		w.deliver()
 		w.exec(`UPDATE orders SET changes = 7 WHERE id = '1'`)
 		w.exec(`DELETE FROM orders WHERE id = '2'`)
-		w.run()
 		v := w.operator(console.Config{})
+		assert.Contains(t, v.post("rebuilds", "reconcile", "", "consumer=billing").text(), "none of its processes is running")
+		w.run()
+		testdb.WaitFor(t, "the consumer", func() bool { return v.post("rebuilds", "reconcile", "", "consumer=billing").status == http.StatusOK })
 		step := func(do, until string) {
-			require.Equal(t, http.StatusOK, v.post("rebuilds", do, "", "consumer=billing").status, do)
+			a := v.post("rebuilds", do, "", "consumer=billing")
+			require.Equal(t, http.StatusOK, a.status, a.text())
 			testdb.WaitFor(t, until, func() bool { return strings.Contains(v.get("rebuilds").text(), until) })
 		}
 		step("reconcile", "Compared only, and found 2 differing rows.")
@@ -209,7 +212,7 @@ var (
 )
 
 // BenchmarkPages reads a log of which the consumer has applied half. Each request
-// goes to a new console, and so pays for a fresh status.
+// goes to a new console, so the overview pays for a fresh status.
 func BenchmarkPages(b *testing.B) {
 	for dialect, newURL := range map[string]func(testing.TB) string{"sqlite": testdb.SQLiteURL, "postgres": testdb.PostgresURL} {
 		b.Run(dialect, func(b *testing.B) {

@@ -21,14 +21,10 @@ function morph(old, next) {
   for (const { name, value } of next.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   const rest = [...old.childNodes];
   for (const child of [...next.childNodes]) {
-    const key = child.dataset?.key;
-    const at = rest.findIndex((o, i) => (key || i === 0) && o.dataset?.key === key && o.nodeName === child.nodeName);
-    if (at < 0) {
-      old.insertBefore(child, rest[0] ?? null);
-    } else {
-      rest.splice(0, at).forEach((gone) => gone.remove());
-      morph(rest.shift(), child);
-    }
+    const at = rest.findIndex((o) => o.dataset?.key === child.dataset?.key && o.nodeName === child.nodeName);
+    const node = at < 0 ? child : rest.splice(at, 1)[0];
+    if (at !== 0) old.insertBefore(node, rest[0] ?? null);
+    if (at >= 0) morph(node, child);
   }
   rest.forEach((gone) => gone.remove());
 }
@@ -45,8 +41,10 @@ async function refresh() {
     const next = new DOMParser().parseFromString(await response.text(), "text/html");
     if (isBusy()) return;
     if (!one("#main", next)) return setLive(response.status === 401 ? "Signed out" : "Offline");
+    const focused = document.activeElement; // a row that moves loses the focus
     for (const part of ["#main", "#menu"]) morph(one(part), one(part, next));
     countSelected();
+    if (focused !== document.activeElement) focused.focus({ preventScroll: true });
     setLive("Live");
   } catch {
     if (!isPaused()) setLive("Offline");
