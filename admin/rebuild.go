@@ -23,6 +23,8 @@ type Projection struct {
 	BuildRevision int `json:"build_revision"`
 	// NeedsRebuild says why its rows may not be what the running build would make.
 	NeedsRebuild string `json:"needs_rebuild,omitempty"`
+	// RebuildError says why its latest rebuild failed, or is not moving.
+	RebuildError string `json:"rebuild_error,omitempty"`
 	// Rebuild is its latest rebuild or reconciliation, if there has been one.
 	Rebuild *consumer.Rebuild `json:"rebuild"`
 }
@@ -66,7 +68,7 @@ func readProjections(tx *sqldb.Tx, database string) (projections []Projection, e
 		p := Projection{Database: database}
 		var text []byte
 		var projected []string
-		if err := errors.Join(rows.Scan(&p.Consumer, &p.Revision, &p.BuildRevision, &text), json.Unmarshal(text, &projected)); err != nil {
+		if err := errors.Join(rows.Scan(&p.Consumer, &p.Revision, &p.BuildRevision, &text, &p.RebuildError), json.Unmarshal(text, &projected)); err != nil {
 			return err
 		}
 		missed := slices.DeleteFunc(skipped[p.Consumer], func(eventType string) bool { return !slices.Contains(projected, eventType) })
@@ -77,7 +79,9 @@ func readProjections(tx *sqldb.Tx, database string) (projections []Projection, e
 		}
 		projections = append(projections, p)
 		return nil
-	}, `SELECT consumer, revision, build_revision, build_types FROM postrider.revisions WHERE build_types <> '[]' ORDER BY consumer`)
+	}, `SELECT consumer, revision, build_revision, build_types,
+			coalesce((SELECT error FROM postrider.rebuilds b WHERE b.consumer = v.consumer AND state NOT IN ('done', 'cancelled')), '')
+		FROM postrider.revisions v WHERE build_types <> '[]' ORDER BY consumer`)
 	return projections, err
 }
 

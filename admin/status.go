@@ -90,6 +90,8 @@ type Consumer struct {
 	GapSeconds float64 `json:"gap_seconds"`
 	// NeedsRebuild says why its projections' rows may not be what its code would make.
 	NeedsRebuild string `json:"needs_rebuild,omitempty"`
+	// RebuildError says why its latest rebuild failed, or is not moving.
+	RebuildError string `json:"rebuild_error,omitempty"`
 
 	types     []string
 	startedAt time.Time
@@ -189,7 +191,7 @@ func readOwners(tx *sqldb.Tx, log Log) (routes []Route, consumers []Consumer, er
 	projections, err := readProjections(tx, log.Database)
 	for _, p := range projections {
 		if i := slices.IndexFunc(consumers, func(c Consumer) bool { return c.Name == p.Consumer }); i >= 0 {
-			consumers[i].NeedsRebuild = p.NeedsRebuild
+			consumers[i].NeedsRebuild, consumers[i].RebuildError = p.NeedsRebuild, p.RebuildError
 		}
 	}
 	return routes, consumers, err
@@ -279,6 +281,7 @@ func (s Status) Problems(limit time.Duration) []string {
 	}
 	for _, c := range s.Consumers {
 		check(ConsumerOwner(c.Name), c.Progress)
+		add(c.RebuildError != "", "%s cannot finish its rebuild: %s", ConsumerOwner(c.Name), c.RebuildError)
 		add(c.NeedsRebuild != "", "%s needs a rebuild: %s", ConsumerOwner(c.Name), c.NeedsRebuild)
 		add(c.GapSeconds > limit.Seconds(), "%s has had a gap for more than %s", ConsumerOwner(c.Name), limit)
 	}
