@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"net/url"
 	"strconv"
+	"strings"
 
 	"github.com/postrider/postrider/admin"
 	"github.com/postrider/postrider/consumer"
@@ -21,7 +22,9 @@ type action struct {
 	NeedsReason bool
 	// done is the notice. It takes the count of nouns, if there is a noun.
 	done, noun string
-	run        func(context.Context, order) (count int64, err error)
+	// keys are those that its target may have, besides "db".
+	keys string
+	run  func(context.Context, order) (count int64, err error)
 }
 
 // An order is an action's request for one target.
@@ -40,35 +43,37 @@ func (o order) rebuild(ctx context.Context, options consumer.RebuildOptions) (in
 	return 1, err
 }
 
+const heldKeys = "owner cause stream id dead"
+
 var actions = map[string]action{
-	"retry": {Label: "Retry", done: "Asked for a retry of %s.", noun: "message",
+	"retry": {Label: "Retry", keys: heldKeys, done: "Asked for a retry of %s.", noun: "message",
 		run: func(ctx context.Context, o order) (int64, error) { return o.Retry(ctx, heldFilter(o.target), o.rate) }},
-	"discard": {Label: "Discard", done: "Asked to discard %s.", noun: "message", NeedsReason: true,
+	"discard": {Label: "Discard", keys: heldKeys, done: "Asked to discard %s.", noun: "message", NeedsReason: true,
 		Warning: "A discarded message is never applied or sent, and its stream moves on without it. This cannot be undone.",
 		run: func(ctx context.Context, o order) (int64, error) {
 			return o.Discard(ctx, heldFilter(o.target), o.reason)
 		}},
-	"retry-gaps": {Label: "Retry", done: "Asked for a repair of %s.", noun: "gap",
+	"retry-gaps": {Label: "Retry", keys: "consumer stream all", done: "Asked for a repair of %s.", noun: "gap",
 		run: func(ctx context.Context, o order) (int64, error) { return o.RetryGaps(ctx, gapFilter(o.target)) }},
-	"skip-gap": {Label: "Skip", done: "Asked to skip %s.", noun: "gap", NeedsReason: true,
+	"skip-gap": {Label: "Skip", keys: "consumer stream", done: "Asked to skip %s.", noun: "gap", NeedsReason: true,
 		Warning: "The consumer goes on without the missing versions, and never applies them, even if they arrive. This cannot be undone.",
 		run: func(ctx context.Context, o order) (int64, error) {
 			return 1, o.SkipGap(ctx, o.consumer(), o.target.Get("stream"), o.reason)
 		}},
-	"pause": {Label: "Pause", done: "Paused. Messages wait until you resume it.",
+	"pause": {Label: "Pause", keys: "owner", done: "Paused. Messages wait until you resume it.",
 		run: func(ctx context.Context, o order) (int64, error) { return 1, o.Pause(ctx, o.owner()) }},
-	"resume": {Label: "Resume", done: "Resumed.",
+	"resume": {Label: "Resume", keys: "owner", done: "Resumed.",
 		run: func(ctx context.Context, o order) (int64, error) { return 1, o.Resume(ctx, o.owner()) }},
-	"rebuild": {Label: "Rebuild", done: "Asked for a rebuild. It stops before the cutover if any row differs.",
+	"rebuild": {Label: "Rebuild", keys: "consumer", done: "Asked for a rebuild. It stops before the cutover if any row differs.",
 		run: func(ctx context.Context, o order) (int64, error) { return o.rebuild(ctx, consumer.RebuildOptions{}) }},
-	"reconcile": {Label: "Compare only", done: "Asked for a comparison. It changes nothing.",
+	"reconcile": {Label: "Compare only", keys: "consumer", done: "Asked for a comparison. It changes nothing.",
 		run: func(ctx context.Context, o order) (int64, error) {
 			return o.rebuild(ctx, consumer.RebuildOptions{CompareOnly: true})
 		}},
-	"accept-rebuild": {Label: "Cut over", done: "Asked for the cutover.",
+	"accept-rebuild": {Label: "Cut over", keys: "consumer", done: "Asked for the cutover.",
 		Warning: "The rebuilt rows replace the live rows that differ, in one transaction. This cannot be undone.",
 		run:     func(ctx context.Context, o order) (int64, error) { return 1, o.AcceptRebuild(ctx, o.consumer()) }},
-	"cancel-rebuild": {Label: "Cancel rebuild", done: "Cancelled. The live tables are as they were.",
+	"cancel-rebuild": {Label: "Cancel rebuild", keys: "consumer", done: "Cancelled. The live tables are as they were.",
 		run: func(ctx context.Context, o order) (int64, error) { return 1, o.CancelRebuild(ctx, o.consumer()) }},
 }
 
@@ -87,7 +92,7 @@ func (c *console) act(r *http.Request, actor string) (notice string, err error) 
 	case len(r.PostForm["target"]) == 0:
 		return "", refusal{http.StatusBadRequest, "select at least one row"}
 	}
-	targets, err := parseTargets(r.PostForm["target"])
+	targets, err := action.parseTargets(r.PostForm["target"])
 	defer c.watch.expired.Store(true)
 	var total int64
 	for _, target := range targets {
@@ -115,17 +120,20 @@ func (c *console) act(r *http.Request, actor string) (notice string, err error) 
 
 // parseTargets joins those that differ only in their id. It refuses what a filter
 // would ignore, and so take to mean "everything".
-func parseTargets(texts []string) (targets []url.Values, err error) {
+func (a action) parseTargets(texts []string) (targets []url.Values, err error) {
 	byRest := map[string]url.Values{}
 	for _, text := range texts {
 		target, err := url.ParseQuery(text)
-		known := 0
-		for _, key := range []string{"db", "owner", "consumer", "cause", "stream", "id", "dead", "all"} {
+		known, unknown := 0, len(target)
+		for key := range strings.FieldsSeq(a.keys) {
 			if target.Get(key) != "" {
-				known++
+				known, unknown = known+1, unknown-1
 			}
 		}
-		if err != nil || known == 0 || known < len(target) {
+		if target.Get("db") != "" {
+			unknown--
+		}
+		if err != nil || known == 0 || unknown > 0 {
 			return nil, refusal{http.StatusBadRequest, fmt.Sprintf("the target %q is not understood", text)}
 		}
 		if rest := with(target, "id", target.Has("id")); byRest[rest] == nil {

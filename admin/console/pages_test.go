@@ -70,7 +70,9 @@ func TestBadRequestsNameTheirCauseAndDoNothing(t *testing.T) {
 			"400 .*Give a reason":         v.post("dead", "discard", " ", "id=d1"),
 			"400 .*no known action":       v.post("dead", "purge", "", "id=d1"),
 			"400 .*rate must be a number": v.send(http.MethodPost, "dead", "do=retry&target=dead%3D1&rate=fast"),
-			"404 .*no database named":     v.post("dead", "retry", "", "db=absent"),
+			"404 .*no database named":     v.post("dead", "retry", "", "db=absent&dead=1"),
+			`400 .*target "consumer=x"`:   v.post("dead", "discard", "why", "consumer=x"),
+			`400 .*target "id=d1" is`:     v.post("gaps", "retry-gaps", "", "id=d1"),
 			"404 .*no rebuild that waits": v.post("rebuilds", "accept-rebuild", "", "consumer=billing"),
 			"404 .*no such page":          v.get("absent"),
 			"404 .*write TENANT/TYPE/ID":  v.get("search?q=absent"),
@@ -230,6 +232,7 @@ func BenchmarkPages(b *testing.B) {
 				dead[i] = outbox.Message{ID: raw.ID, Stream: order(raw.ID), Version: 1, Type: raw.Type, ContentType: outbox.ContentTypeJSON, Payload: raw.Payload}
 			}
 			require.Nil(b, w.consumer.Publish(b.Context(), dead))
+			w.exec(`ANALYZE`) // as a log that had grown to this size would have been
 			for _, page := range []string{"", "messages", "search?q=e50", "stream?stream=acme/order/s7", "message?id=e50", "dead", "held", "gaps", "rebuilds", "actions"} {
 				b.Run("/"+page, func(b *testing.B) {
 					for b.Loop() {
