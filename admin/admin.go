@@ -76,7 +76,15 @@ type Database struct {
 
 // view runs fn in a transaction that only reads.
 func (d Database) view(ctx context.Context, fn func(*sqldb.Tx) error) error {
-	return d.explain(sqldb.Of(d.Store).View(ctx, fn))
+	return d.explain(sqldb.Of(d.Store).View(ctx, func(tx *sqldb.Tx) error {
+		if tx.IsPostgres() {
+			// Poor estimates would have these short statements compiled, which takes far longer than running them.
+			if _, err := tx.Exec(`SET LOCAL jit = off`); err != nil {
+				return err
+			}
+		}
+		return fn(tx)
+	}))
 }
 
 func (d Database) explain(err error) error {

@@ -24,7 +24,7 @@ const (
 	// URLVariable names a server on which tests create their databases, in place
 	// of starting one.
 	URLVariable = "POSTRIDER_TEST_POSTGRES"
-	// RequireVariable, if set, makes a missing server a failure and not a skip.
+	// RequireVariable makes a missing server a failure and not a skip, if it is set.
 	RequireVariable = "POSTRIDER_TEST_REQUIRE_SERVERS"
 )
 
