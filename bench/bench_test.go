@@ -1,8 +1,8 @@
 package main
 
 import (
-	"errors"
-	"log/slog"
+	"os/exec"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -12,21 +12,24 @@ import (
 	"github.com/postrider/postrider/internal/testdb"
 )
 
-// This checks that each benchmark runs and finds its messages. It judges no figure.
+// This checks that each benchmark runs and finds its messages. It judges no
+// figure. They run in a process of their own, free of any race detector, which
+// would also be judging Watermill.
 func TestEveryBenchmarkRuns(t *testing.T) {
 	if _, err := testdb.Program("initdb"); err != nil {
 		testdb.Missing(t, err.Error())
 	}
-	slog.SetLogLoggerLevel(slog.LevelError)
+	dir := t.TempDir() + string(filepath.Separator)
+	output, err := exec.CommandContext(t.Context(), "go", "build", "-o", dir, ".").CombinedOutput()
+	require.NoError(t, err, "%s", output)
 	for _, b := range benchmarks {
 		t.Run(b.name, func(t *testing.T) {
-			var out strings.Builder
-			err := (&lab{ctx: t.Context(), divisor: 200, runs: 1, out: &out}).run(b)
-			if errors.Is(err, testbroker.ErrNotInstalled) {
-				testdb.Missing(t, err.Error())
+			output, err := exec.CommandContext(t.Context(), dir+"bench", "-smoke", b.name).CombinedOutput()
+			if err != nil && strings.Contains(string(output), testbroker.ErrNotInstalled.Error()) {
+				testdb.Missing(t, string(output))
 			}
-			require.NoError(t, err)
-			require.NotEmpty(t, out.String())
+			require.NoError(t, err, "%s", output)
+			require.Regexp(t, `\d(/s| ms)`, string(output))
 		})
 	}
 }

@@ -44,6 +44,7 @@ var benchmarks = []benchmark{
 
 func main() {
 	quick := flag.Bool("quick", false, "use small inputs, so that any one benchmark ends within a minute")
+	smoke := flag.Bool("smoke", false, "use tiny inputs, only to see that the benchmarks work")
 	check := flag.Bool("check", false, "exit with status 3 if a target is missed")
 	profile := flag.String("cpuprofile", "", "write a CPU profile of this process to a `file`")
 	flag.Usage = func() {
@@ -59,6 +60,8 @@ func main() {
 	l := &lab{ctx: ctx, divisor: 1, runs: 3, out: os.Stdout}
 	if *quick {
 		l.divisor = 5
+	} else if *smoke {
+		l.divisor, l.runs = 200, 1
 	}
 	err := catch(func() {
 		if *profile != "" {

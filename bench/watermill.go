@@ -39,13 +39,12 @@ func (t tuning) limit(l *lab) time.Duration {
 }
 
 func (l *lab) subscriber(store *outbox.Store, t tuning) *watermillsql.Subscriber {
-	subscriber := get(watermillsql.NewSubscriber(store.DB(), watermillsql.SubscriberConfig{
+	// It ends with the context of the router that it is given to.
+	return get(watermillsql.NewSubscriber(store.DB(), watermillsql.SubscriberConfig{
 		ConsumerGroup: l.name("group"), PollInterval: t.poll, InitializeSchema: true,
 		SchemaAdapter:  watermillsql.DefaultPostgreSQLSchema{SubscribeBatchSize: t.batch},
 		OffsetsAdapter: watermillsql.DefaultPostgreSQLOffsetsAdapter{},
 	}, watermill.NopLogger{}))
-	l.cleanup(func() { _ = subscriber.Close() })
-	return subscriber
 }
 
 func sqlPublisher(db watermillsql.ContextExecutor) message.Publisher {
