@@ -126,6 +126,7 @@ func benchAppend(l *lab) {
 func benchLatency(l *lab) {
 	l.newStore(outbox.Postgres) // the server outlives the runs
 	count := max(l.size(200), 5)
+	writes := map[outbox.Dialect][]float64{}
 	measure := func(dialect outbox.Dialect, start func(*outbox.Store, *checker) appender) func() float64 {
 		return func() float64 {
 			store := l.shop(dialect)
@@ -136,6 +137,7 @@ func benchLatency(l *lab) {
 				time.Sleep(12*time.Millisecond + rand.N(24*time.Millisecond)) // so as not to keep step with any poll
 				began[n] = time.Now()
 				must(order(l.ctx, store, add, n, n, 1))
+				writes[dialect] = append(writes[dialect], milliseconds(time.Since(began[n])))
 			}
 			l.await(c.seen, count, 0)
 			delays := make([]float64, count)
@@ -157,5 +159,6 @@ func benchLatency(l *lab) {
 	}
 	m := l.medians(measure(outbox.Postgres, ours), theirs(tunedRelay), theirs(untuned), measure(outbox.SQLite, ours))
 	l.report("Write to sink at 40/s, median", " ms", atMost(0.25), m[:3]...)
+	l.report("Of which the writing transaction, over all three", " ms", target{}, quantile(writes[outbox.Postgres], 0.5))
 	l.report("Write to sink at 40/s, median, SQLite", " ms", target{}, m[3])
 }

@@ -38,7 +38,7 @@ func benchKafka(l *lab) {
 }
 
 func benchRabbitMQ(l *lab) {
-	l.compareOnBroker("RabbitMQ", testbroker.RabbitMQ, 20_000, atLeast(4), func(s *testbroker.Server) message.Publisher {
+	l.compareOnBroker("RabbitMQ", testbroker.RabbitMQ, 10_000, atLeast(4), func(s *testbroker.Server) message.Publisher {
 		config := watermillamqp.NewDurablePubSubConfig(s.URL(), nil)
 		config.Publish.ConfirmDelivery, config.Publish.ChannelPoolSize = true, 1
 		return get(watermillamqp.NewPublisher(config, watermill.NopLogger{}))

@@ -115,6 +115,10 @@ func (l *lab) newStore(dialect outbox.Dialect) *outbox.Store {
 		name := l.name("bench")
 		get(l.server.Run("psql", l.server.URL("postgres"), "-c", "CREATE DATABASE "+name))
 		url = l.server.URL(name)
+		// Left there, it would be vacuumed during someone else's run.
+		l.cleanup(func() {
+			_, _ = l.server.Run("psql", l.server.URL("postgres"), "-c", "DROP DATABASE "+name+" WITH (FORCE)")
+		})
 	}
 	store := get(connect.Open(url, outbox.Config{}))
 	l.urls[store] = url

@@ -140,7 +140,7 @@ func (r *Reader) read(ctx context.Context) (batch Batch, snapshot holes.Snapshot
 	err = r.db.Snapshot(ctx, func(tx *sqldb.Tx) error {
 		var first, last, pruned int64
 		var anchor string
-		err := tx.Row(tx.Pick(`SELECT * FROM postrider.begin_read($1, $2, $3, $4, $5)`, beginReadSQLite),
+		err := tx.Row(tx.Pick(sqldb.Hot+`SELECT * FROM postrider.begin_read($1, $2, $3, $4, $5)`, beginReadSQLite),
 			r.cursor.position, lows, highs, r.config.BatchSize, r.config.BatchBytes).Scan(&first, &last, &anchor, &pruned, &snapshotText)
 		if err == nil {
 			err = r.checkCursor(anchor, pruned)
@@ -159,7 +159,7 @@ func (r *Reader) read(ctx context.Context) (batch Batch, snapshot holes.Snapshot
 			m, err := scanner.scan(rows)
 			batch.Messages = append(batch.Messages, m)
 			return err
-		}, `SELECT `+messageColumns+` FROM `+tx.Probe("postrider.messages", "t.position BETWEEN s.low AND s.high"), ranges)
+		}, sqldb.Hot+`SELECT `+messageColumns+` FROM `+tx.Probe("postrider.messages", "t.position BETWEEN s.low AND s.high"), ranges)
 	})
 	if err != nil {
 		return Batch{}, snapshot, err

@@ -9,14 +9,14 @@ import (
 
 // writePostgres leaves the rules of appending to the function that SQL callers use too.
 func (s *Store) writePostgres(ctx context.Context, tx Tx, stream Stream, expected int64, messages []Message) (int64, error) {
-	columns := eventSet(messages)
-	args := []any{stream.Tenant, stream.Type, stream.ID, sql.NullInt64{Int64: expected, Valid: expected != AnyVersion}}
-	for column := range 9 {
-		args = append(args, columns.Array(column))
+	const call = sqldb.Hot + `SELECT postrider.append_unchecked($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, `
+	query := call + `NULL)`
+	args := append([]any{stream.Tenant, stream.Type, stream.ID, sql.NullInt64{Int64: expected, Valid: expected != AnyVersion}}, eventColumns(&messages[0])...)
+	if len(messages) > 1 {
+		query, args = call+`ARRAY(SELECT ROW(s.*)::postrider.event FROM {set}))`, append(args, eventSet(messages[1:]))
 	}
 	var version int64
-	err := s.db.QueryIn(ctx, tx, sqldb.Into(&version),
-		`SELECT postrider.append_unchecked($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)`, args...)
+	err := s.db.QueryIn(ctx, tx, sqldb.Into(&version), query, args...)
 	if version < 0 {
 		return 0, &ConflictError{Stream: stream, Expected: expected, Actual: -1 - version}
 	}

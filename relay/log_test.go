@@ -244,14 +244,13 @@ func TestWorkStaysFlatBesideOpenTransactions(t *testing.T) {
 		_, err := open.Exec(opening)
 		require.NoError(t, err)
 		measure(func(own *outbox.Store) {
-			_, err := own.DB().Exec(fmt.Sprintf(`DO $$ DECLARE empty text[] := array_fill(''::text, '{9}'); BEGIN FOR i IN 1..%d LOOP
+			_, err := own.DB().Exec(fmt.Sprintf(`DO $$ BEGIN FOR i IN 1..%d LOOP
 				BEGIN
 					PERFORM postrider.append('', 'ticket', i::text, NULL, 'noted', '');
 					RAISE EXCEPTION 'roll back';
 				EXCEPTION WHEN raise_exception THEN END;
-				PERFORM postrider.append_unchecked('', 'ticket', i::text, NULL, ARRAY(SELECT concat_ws('-', %d, i, n) FROM generate_series(1, 9) n),
-					array_fill('noted'::text, '{9}'), empty, empty, empty, empty, array_fill(0::bigint, '{9}'),
-					array_fill(0::smallint, '{9}'), array_fill(''::bytea, '{9}'));
+				PERFORM postrider.append_unchecked('', 'ticket', i::text, NULL, concat_ws('-', %d, i), 'noted', '', '', '', '', 0, 0::smallint, '',
+					ARRAY(SELECT (concat_ws('-', %[2]d, i, n), 'noted', '', '', '', '', 0, 0, '')::postrider.event FROM generate_series(1, 8) n));
 				IF i %% 50 = 0 THEN COMMIT; END IF;
 			END LOOP; END $$`, holes, phase))
 			require.NoError(t, err)

@@ -28,6 +28,9 @@ const (
 	FlagImported
 )
 
+// Hot begins a statement that is worth keeping prepared, and whose plan cannot go bad.
+const Hot = "/* hot */ "
+
 // DB is one installation's tables in a database.
 type DB struct {
 	Pool    *sql.DB

@@ -59,6 +59,9 @@ func IsBadData(err error) bool {
 		hasSQLiteCode(err, sqliteTooBig, sqliteConstraint, sqliteMismatch)
 }
 
+// IsStaleStatement reports a prepared statement that was discarded, or whose result has changed.
+func IsStaleStatement(err error) bool { return hasState(err, "26000", "0A000") }
+
 // IsAborted reports a statement refused because an earlier one had failed.
 func IsAborted(err error) bool { return hasState(err, "25P02") }
 

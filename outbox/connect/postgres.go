@@ -79,9 +79,14 @@ func (c connector) Connect(ctx context.Context) (driver.Conn, error) {
 	dialer := &recordingDialer{ctx: ctx}
 	inner.Dialer(dialer)
 	opened, err := inner.Connect(ctx)
-	socket, intact := dialer.finish()
-	if err == nil && intact {
-		return &conn{pqConn: opened.(pqConn), socket: socket}, nil
+	var session *conn
+	if err == nil {
+		if session = (&conn{pqConn: opened.(pqConn), socket: dialer.socket}); session.isDirect() {
+			session.prepared = map[string]driver.Stmt{}
+		}
+	}
+	if intact := dialer.finish(); err == nil && intact {
+		return session, nil
 	}
 	if err == nil {
 		_ = opened.Close()
@@ -101,11 +106,11 @@ type recordingDialer struct {
 	stop   func() bool
 }
 
-func (d *recordingDialer) finish() (socket net.Conn, intact bool) {
+func (d *recordingDialer) finish() (intact bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.ctx = context.Background()
-	return d.socket, d.stop != nil && d.stop()
+	return d.stop != nil && d.stop()
 }
 
 func (d *recordingDialer) Dial(network, address string) (net.Conn, error) {
@@ -151,6 +156,8 @@ type conn struct {
 	pqConn
 	socket net.Conn
 	doomed bool
+	// prepared is nil where statements cannot be kept.
+	prepared map[string]driver.Stmt
 }
 
 func (c *conn) IsValid() bool { return !c.doomed && c.pqConn.IsValid() }

@@ -1,18 +1,24 @@
--- Appends events that are already validated. It returns the stream's new version
--- or, on a conflict, -1 minus the actual version, having written nothing: an
--- exception would abort the caller's transaction. An empty stream id means no stream.
+CREATE TYPE postrider.event AS (
+    id text, type text, topic text, key text, content_type text, headers text, occurred_at bigint, flags smallint, payload bytea
+);
+
+-- Appends an event that is already validated, and any more after it. The first has
+-- plain arguments, which cost the usual call less than arrays do. It returns
+-- the stream's new version or, on a conflict, -1 minus the actual version, having written
+-- nothing: an exception would abort the caller's transaction. An empty stream id means no stream.
 -- The settings keep a plan made on empty tables from outliving their growth.
 CREATE FUNCTION postrider.append_unchecked(
     in_tenant text, in_stream_type text, in_stream_id text, expected bigint,
-    ids text[], types text[], topics text[], keys text[], content_types text[],
-    header_sets text[], times bigint[], flag_sets smallint[], payloads bytea[]
+    in_id text, in_type text, in_topic text, in_key text, in_content_type text,
+    in_headers text, in_occurred_at bigint, in_flags smallint, in_payload bytea, more postrider.event[]
 ) RETURNS bigint LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    n       integer := cardinality(ids);
+    n       integer := 1 + coalesce(cardinality(more), 0);
     now_us  bigint := date_part('epoch', clock_timestamp()) * 1000000;
     head    bigint := 0;
     visible bigint;
     drawn   bigint;
+    e       postrider.event;
 BEGIN
     -- The stream's row comes first. Its lock makes positions follow versions, and
     -- writing it takes the transaction id that readers rely on to rule out a hole.
@@ -49,6 +55,11 @@ BEGIN
         PERFORM set_config('outbox.checked_{schema}', 'on', false);
     END IF;
     FOR i IN 1..n LOOP
+        IF i > 1 THEN
+            e := more[i - 1];
+            in_id := e.id; in_type := e.type; in_topic := e.topic; in_key := e.key; in_content_type := e.content_type;
+            in_headers := e.headers; in_occurred_at := e.occurred_at; in_flags := e.flags; in_payload := e.payload;
+        END IF;
         drawn := nextval('postrider.positions');
         IF drawn <= visible THEN
             RAISE EXCEPTION 'the position sequence is behind the log, as after a copy without sequences; run: SELECT setval(''postrider.positions'', max(position)) FROM postrider.messages'
@@ -56,8 +67,8 @@ BEGIN
         END IF;
         INSERT INTO postrider.messages (position, version, occurred_at, stored_at, flags, id, tenant, stream_type,
             stream_id, type, topic, key, content_type, headers, payload)
-        VALUES (drawn, CASE head WHEN 0 THEN 0 ELSE head - n + i END, times[i], now_us, flag_sets[i], ids[i], in_tenant,
-            in_stream_type, in_stream_id, types[i], topics[i], keys[i], content_types[i], header_sets[i], payloads[i]);
+        VALUES (drawn, CASE head WHEN 0 THEN 0 ELSE head - n + i END, in_occurred_at, now_us, in_flags, in_id, in_tenant,
+            in_stream_type, in_stream_id, in_type, in_topic, in_key, in_content_type, in_headers, in_payload);
     END LOOP;
 
     -- NOTIFY serializes commits, so it is sent only while a reader sleeps. It also
@@ -120,10 +131,8 @@ BEGIN
     id := coalesce(nullif(id, ''), (lpad(to_hex(floor(date_part('epoch', clock_timestamp()) * 1000)::bigint), 12, '0')
         || '7' || right(replace(gen_random_uuid()::text, '-', ''), 19))::uuid::text);
     result := postrider.append_unchecked(coalesce(tenant, ''), coalesce(stream_type, ''), coalesce(stream_id, ''), expected_version,
-        ARRAY[id], ARRAY[event_type], ARRAY[coalesce(topic, '')], ARRAY[coalesce(key, '')], ARRAY[coalesce(content_type, '')],
-        ARRAY[coalesce(nullif(headers, '{}')::text, '')],
-        ARRAY[(extract(epoch FROM coalesce(occurred_at, clock_timestamp())) * 1000000)::bigint],
-        ARRAY[coalesce(baseline, false)::integer::smallint], ARRAY[payload]);
+        id, event_type, coalesce(topic, ''), coalesce(key, ''), coalesce(content_type, ''), coalesce(nullif(headers, '{}')::text, ''),
+        (extract(epoch FROM coalesce(occurred_at, clock_timestamp())) * 1000000)::bigint, coalesce(baseline, false)::integer::smallint, payload, NULL);
     IF result < 0 THEN
         RAISE EXCEPTION 'stream %/%/% is at version %, not the expected %', coalesce(tenant, ''), stream_type, stream_id, -1 - result, expected_version
             USING ERRCODE = 'PR001';
