@@ -52,8 +52,7 @@ var grants = map[Role][]grant{
 	},
 	RoleRelay: {
 		{"SELECT", "TABLE", "migrations streams messages pruned"},
-		{"SELECT", "TABLE", "consumers applied inbox gaps skipped_types revisions"}, // for its metrics
-		{"SELECT (consumer, state, error)", "TABLE", "rebuilds"},
+		{"SELECT", "TABLE", "consumers applied inbox gaps skipped_types revisions rebuilds"}, // for its metrics
 		{"SELECT, INSERT, UPDATE", "TABLE", "routes"},
 		{readWrite, "TABLE", "held"},
 		{"SELECT, INSERT", "TABLE", "discards"},
