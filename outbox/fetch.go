@@ -87,6 +87,7 @@ func (f *fetch) read(tx *sqldb.Tx) error {
 		span.To = min(span.To, span.From+room-1)
 		asked, room = append(asked, span), room-(span.To-span.From+1)
 	}
+	// SQLite seeks by the first lower bound that it meets, so the one for the partial index comes last.
 	scanner := newRowScanner()
 	err := tx.Query(func(rows *sql.Rows) error {
 		m, err := scanner.scan(rows)
@@ -102,7 +103,7 @@ func (f *fetch) read(tx *sqldb.Tx) error {
 	}, `SELECT `+messageColumns+` FROM (
 			SELECT s.n, t.*, coalesce(sum(octet_length(payload) + octet_length(headers))
 				OVER (ORDER BY s.n, t.version ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING), 0) AS bytes_before
-			FROM `+tx.Probe("postrider.messages", inSpanStream+` AND t.version > 0 AND t.version BETWEEN s.low AND s.high`)+`
+			FROM `+tx.Probe("postrider.messages", inSpanStream+` AND t.version >= s.low AND t.version <= s.high AND t.version > 0`)+`
 		) m WHERE bytes_before < $1 ORDER BY n, version`, DefaultBatchBytes, spanSet(asked))
 	if err != nil || len(f.batch) > 0 {
 		return err

@@ -162,7 +162,7 @@ func (p *pruner) pruneStreams(ctx context.Context, heads []outbox.Head) error {
 		}
 		var stopped map[int]bool
 		_, stopped, err = p.batch(ctx, `SELECT s.n, `+candidateColumns+` FROM `+
-			sqldb.Of(p.store).Probe("postrider.messages", sameStream+` AND t.version > 0 AND t.version BETWEEN s.low AND s.high`)+`
+			sqldb.Of(p.store).Probe("postrider.messages", sameStream+` AND t.version >= s.low AND t.version <= s.high AND t.version > 0`)+`
 			ORDER BY s.n, t.version`, set)
 		if rest.From <= rest.To && !stopped[set.Len()-1] {
 			spans = slices.Insert(spans, 0, rest)
