@@ -58,7 +58,7 @@ func New(store *outbox.Store, config Config) (*Consumer, error) {
 		err = config.applyDefaults(routing, store.Dialect())
 	}
 	if err != nil {
-		return nil, fmt.Errorf("consumer %q: %w", config.Name, err)
+		return nil, ofConsumer(config.Name, err)
 	}
 	c := &Consumer{config: config, routing: routing, store: store, db: sqldb.Of(store), owner: held.Consumer(config.Name),
 		log: config.Logger.With("consumer", config.Name), heldDue: newSignal(), gapsDue: newSignal(), trouble: map[string]error{},

@@ -41,10 +41,14 @@ func setPaused(ctx context.Context, store *outbox.Store, name string, paused boo
 		}
 		return err
 	})
-	if err != nil {
-		return fmt.Errorf("consumer %q: %w", name, err)
+	return ofConsumer(name, err)
+}
+
+func ofConsumer(name string, err error) error {
+	if err == nil {
+		return nil
 	}
-	return nil
+	return fmt.Errorf("consumer %q: %w", name, err)
 }
 
 // WaitFor returns once any process has applied a version of a stream, so that a

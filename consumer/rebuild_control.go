@@ -125,13 +125,6 @@ func LatestRebuild(ctx context.Context, store *outbox.Store, name string) (Rebui
 	return rebuild, ofConsumer(name, err)
 }
 
-func ofConsumer(name string, err error) error {
-	if err == nil {
-		return nil
-	}
-	return fmt.Errorf("consumer %q: %w", name, err)
-}
-
 func readRebuild(ctx context.Context, db sqldb.DB, name string) (rebuild Rebuild, err error) {
 	err = db.View(ctx, func(tx *sqldb.Tx) error {
 		rebuild, err = scanRebuild(tx, name)
