@@ -74,17 +74,9 @@ type Database struct {
 	Store *outbox.Store
 }
 
-// view runs fn in a transaction that only reads.
+// view runs fn on one snapshot of the database.
 func (d Database) view(ctx context.Context, fn func(*sqldb.Tx) error) error {
-	return d.explain(sqldb.Of(d.Store).View(ctx, func(tx *sqldb.Tx) error {
-		if tx.IsPostgres() {
-			// Poor estimates would have these short statements compiled, which takes far longer than running them.
-			if _, err := tx.Exec(`SET LOCAL jit = off`); err != nil {
-				return err
-			}
-		}
-		return fn(tx)
-	}))
+	return d.explain(sqldb.Of(d.Store).Survey(ctx, fn))
 }
 
 func (d Database) explain(err error) error {

@@ -39,6 +39,19 @@ func (db DB) Snapshot(ctx context.Context, fn func(*Tx) error) error {
 	return db.run(ctx, sql.TxOptions{Isolation: sql.LevelRepeatableRead, ReadOnly: true}, fn)
 }
 
+// Survey is Snapshot for statements that the planner may take for costly. It keeps
+// PostgreSQL from compiling them, which takes far longer than running them.
+func (db DB) Survey(ctx context.Context, fn func(*Tx) error) error {
+	return db.Snapshot(ctx, func(tx *Tx) error {
+		if tx.IsPostgres() {
+			if _, err := tx.Exec(`SET LOCAL jit = off`); err != nil {
+				return err
+			}
+		}
+		return fn(tx)
+	})
+}
+
 // Exec runs one statement in a transaction of its own and counts the rows it changed.
 func (db DB) Exec(ctx context.Context, query string, args ...any) (changed int64, err error) {
 	err = db.Update(ctx, func(tx *Tx) (err error) {

@@ -34,7 +34,7 @@ type Exported struct {
 // so the file shows one moment.
 func Export(ctx context.Context, store *outbox.Store, w io.Writer, config ExportConfig) (Exported, error) {
 	e := exporter{out: bufio.NewWriterSize(w, 1<<16)}
-	err := sqldb.Of(store).WithTimeout(0).Snapshot(ctx, func(tx *sqldb.Tx) error { return e.run(tx, config) })
+	err := sqldb.Of(store).WithTimeout(0).Survey(ctx, func(tx *sqldb.Tx) error { return e.run(tx, config) })
 	if err == nil {
 		err = e.out.Flush()
 	}
@@ -52,7 +52,7 @@ type exporter struct {
 func (e *exporter) run(tx *sqldb.Tx, config ExportConfig) error {
 	if tx.IsPostgres() {
 		// Otherwise the whole log might be sorted on disk first.
-		if _, err := tx.Exec(`SET LOCAL enable_sort = off; SET LOCAL jit = off`); err != nil {
+		if _, err := tx.Exec(`SET LOCAL enable_sort = off`); err != nil {
 			return err
 		}
 	}
