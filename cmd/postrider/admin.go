@@ -16,16 +16,12 @@ import (
 
 	"github.com/postrider/postrider/admin"
 	"github.com/postrider/postrider/internal/cli"
+	"github.com/postrider/postrider/outbox"
 )
 
 // withAdmin makes a RunE that works on --db and every --also-db.
 func (a *app) withAdmin(run func(cmd *cobra.Command, args []string, ops *admin.Admin) error) func(*cobra.Command, []string) error {
 	return func(cmd *cobra.Command, args []string) error {
-		for _, db := range a.databases() {
-			if err := requireFile(db); err != nil {
-				return err
-			}
-		}
 		ops, closeAll, err := a.openAdmin()
 		if err != nil {
 			return err
@@ -73,7 +69,7 @@ func (a *app) openAdmin() (ops *admin.Admin, closeAll func(), err error) {
 		if slices.ContainsFunc(opened, func(other admin.Database) bool { return other.Name == d.Name }) {
 			d.Name = fmt.Sprintf("%s-%d", d.Name, i+1)
 		}
-		if d.Store, err = db.Open(); err != nil {
+		if d.Store, err = openExisting(db, outbox.Config{}); err != nil {
 			break
 		}
 		opened = append(opened, d)

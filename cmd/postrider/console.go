@@ -17,8 +17,6 @@ import (
 	"github.com/postrider/postrider/internal/cli"
 )
 
-func init() { commands = append(commands, consoleCommand) }
-
 const (
 	consoleAddress = "127.0.0.1:8090"
 	// strongToken is the least length of a token that other machines may guess at.

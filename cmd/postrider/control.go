@@ -10,27 +10,14 @@ import (
 	"github.com/postrider/postrider/internal/cli"
 )
 
-func init() { commands = append(commands, routeCommand, consumerCommand, actionsCommand) }
-
 func routeCommand(a *app) *cobra.Command {
 	var reason string
 	cmd := &cobra.Command{Use: "route", Short: "Pause, resume, rewind or remove a route"}
 	cmd.AddCommand(pauseCommands(a, admin.RouteOwner)...)
-	rewind := controlCommand(a, admin.RouteOwner, "rewind NAME POSITION", "Send again everything after a position; 0 is the beginning", "rewound", 2,
-		func(ctx context.Context, ops *admin.Admin, args []string) error {
-			position, err := parsePosition(args[1])
-			if err != nil {
-				return err
-			}
-			return ops.Rewind(ctx, args[0], position)
-		})
-	skip := controlCommand(a, admin.RouteOwner, "skip NAME POSITION --reason TEXT", "Pass over, for good, every message up to a position", "moved forwards", 2,
-		func(ctx context.Context, ops *admin.Admin, args []string) error {
-			position, err := parsePosition(args[1])
-			if err != nil {
-				return err
-			}
-			return ops.SkipTo(ctx, args[0], position, reason)
+	rewind := moveCommand(a, "rewind NAME POSITION", "Send again everything after a position; 0 is the beginning", "rewound", (*admin.Admin).Rewind)
+	skip := moveCommand(a, "skip NAME POSITION --reason TEXT", "Pass over, for good, every message up to a position", "moved forwards",
+		func(ops *admin.Admin, ctx context.Context, route string, position int64) error {
+			return ops.SkipTo(ctx, route, position, reason)
 		})
 	remove := controlCommand(a, admin.RouteOwner, "remove NAME --reason TEXT", "Forget a stopped route's cursor and the messages that it holds", "removed", 1,
 		func(ctx context.Context, ops *admin.Admin, args []string) error {
@@ -74,31 +61,12 @@ func controlCommand(a *app, owner func(string) admin.Owner, use, short, done str
 	}
 }
 
-func parsePosition(text string) (int64, error) {
-	position, err := strconv.ParseInt(text, 10, 64)
-	if err != nil {
-		return 0, cli.Usagef("the position %q is not a whole number", text)
-	}
-	return position, nil
-}
-
-func actionsCommand(a *app) *cobra.Command {
-	var limit int
-	cmd := &cobra.Command{
-		Use:   "actions",
-		Short: "List what operators have done, newest first",
-		Args:  cobra.NoArgs,
-		RunE: a.withAdmin(func(cmd *cobra.Command, _ []string, ops *admin.Admin) error {
-			actions, err := ops.Actions(cmd.Context(), limit)
-			if err != nil {
-				return err
-			}
-			return printList(a, cmd, map[string]any{"actions": actions}, actions, "No operator has acted yet.",
-				"AT,OPERATOR,ACTION,TARGET,COUNT,REASON", func(x admin.Action) []any {
-					return []any{x.Database, timestamp(x.At), x.Actor, x.Verb, brief(x.Target), x.Count, x.Reason}
-				})
-		}),
-	}
-	cmd.Flags().IntVar(&limit, "limit", 100, "most rows to print")
-	return cmd
+func moveCommand(a *app, use, short, done string, move func(*admin.Admin, context.Context, string, int64) error) *cobra.Command {
+	return controlCommand(a, admin.RouteOwner, use, short, done, 2, func(ctx context.Context, ops *admin.Admin, args []string) error {
+		position, err := strconv.ParseInt(args[1], 10, 64)
+		if err != nil {
+			return cli.Usagef("the position %q is not a whole number", args[1])
+		}
+		return move(ops, ctx, args[0], position)
+	})
 }

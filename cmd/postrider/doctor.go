@@ -13,8 +13,6 @@ import (
 	"github.com/postrider/postrider/relay"
 )
 
-func init() { commands = append(commands, doctorCommand) }
-
 func doctorCommand(a *app) *cobra.Command {
 	var roles []string
 	var to string

@@ -13,8 +13,6 @@ import (
 	"github.com/postrider/postrider/outbox/archive"
 )
 
-func init() { commands = append(commands, eraseCommand) }
-
 func eraseCommand(a *app) *cobra.Command {
 	var tenant, reason string
 	var config archive.EraseConfig

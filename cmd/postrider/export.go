@@ -3,12 +3,9 @@ package main
 import (
 	"github.com/spf13/cobra"
 
-	"github.com/postrider/postrider/internal/cli"
 	"github.com/postrider/postrider/outbox"
 	"github.com/postrider/postrider/outbox/archive"
 )
-
-func init() { commands = append(commands, exportCommand) }
 
 func exportCommand(a *app) *cobra.Command {
 	var config archive.ExportConfig
@@ -23,11 +20,8 @@ func exportCommand(a *app) *cobra.Command {
 			if config.Streams, err = parseStreams(args); err != nil {
 				return err
 			}
-			// An unset shell variable must not turn one tenant's export into everyone's.
-			for name, values := range map[string][]string{"tenant": config.Tenants, "stream-type": config.StreamTypes} {
-				if cmd.Flags().Changed(name) && len(values) == 0 {
-					return cli.Usagef("--%s is empty; leave it out to export them all", name)
-				}
+			if err := refuseEmpty(cmd, args); err != nil {
+				return err
 			}
 			done, err := archive.Export(cmd.Context(), store, cmd.OutOrStdout(), config)
 			if err != nil {
@@ -43,15 +37,4 @@ func exportCommand(a *app) *cobra.Command {
 	cmd.Flags().StringSliceVar(&config.Tenants, "tenant", nil, "only these `tenants`")
 	cmd.Flags().StringSliceVar(&config.StreamTypes, "stream-type", nil, "only these stream `types`")
 	return cmd
-}
-
-func parseStreams(args []string) ([]outbox.Stream, error) {
-	streams := make([]outbox.Stream, len(args))
-	for i, arg := range args {
-		var err error
-		if streams[i], err = outbox.ParseStream(arg); err != nil {
-			return nil, cli.WithStatus(cli.ExitUsage, err)
-		}
-	}
-	return streams, nil
 }

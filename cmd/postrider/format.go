@@ -6,11 +6,19 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
-	"github.com/spf13/pflag"
 
 	"github.com/postrider/postrider/admin"
 	"github.com/postrider/postrider/internal/cli"
 )
+
+// report prints what a command did: value with --json, and a sentence without.
+func (a *app) report(cmd *cobra.Command, value any, format string, args ...any) error {
+	if a.json {
+		return cli.PrintJSON(cmd.OutOrStdout(), value)
+	}
+	_, err := fmt.Fprintln(cmd.OutOrStdout(), cli.Text(fmt.Sprintf(format, args...)))
+	return err
+}
 
 // printList prints value with --json, and otherwise a table, or a sentence if that would be empty.
 func printList[T any](a *app, cmd *cobra.Command, value any, items []T, none, headings string, row func(T) []any) error {
@@ -44,11 +52,6 @@ func (a *app) table(cmd *cobra.Command, headings string) table {
 }
 
 func (t table) row(cells ...any) { t.Row(cells[t.skip:]...) }
-
-func addPageFlags(flags *pflag.FlagSet, page *admin.Page) {
-	flags.IntVar(&page.Limit, "limit", 100, "most rows to print")
-	flags.IntVar(&page.Offset, "offset", 0, "rows to pass over first")
-}
 
 func notePage(a *app, cmd *cobra.Command, page admin.Page, shown, total int) {
 	if !a.json && page.Offset+shown < total {

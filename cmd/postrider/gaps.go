@@ -10,8 +10,6 @@ import (
 	"github.com/postrider/postrider/internal/cli"
 )
 
-func init() { commands = append(commands, gapsCommand) }
-
 func gapsCommand(a *app) *cobra.Command {
 	var filter admin.GapFilter
 	var page admin.Page

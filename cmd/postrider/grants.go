@@ -11,8 +11,6 @@ import (
 	"github.com/postrider/postrider/internal/cli"
 )
 
-func init() { commands = append(commands, grantsCommand) }
-
 func grantsCommand(a *app) *cobra.Command {
 	var user string
 	var names []string

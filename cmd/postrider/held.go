@@ -8,14 +8,11 @@ import (
 	"slices"
 
 	"github.com/spf13/cobra"
-	"github.com/spf13/pflag"
 	"golang.org/x/term"
 
 	"github.com/postrider/postrider/admin"
 	"github.com/postrider/postrider/internal/cli"
 )
-
-func init() { commands = append(commands, heldCommand) }
 
 func heldCommand(a *app) *cobra.Command {
 	cmd := &cobra.Command{
@@ -85,19 +82,6 @@ func (f *heldFlags) act(a *app, done string, do func(*cobra.Command, *admin.Admi
 		}
 		return a.report(cmd, map[string]int64{"count": n}, "%s will be %s by the running route or consumer.", count(n, "message"), done)
 	})
-}
-
-// refuseEmpty keeps a script's unset variable from widening what an action takes.
-func refuseEmpty(cmd *cobra.Command, args []string) (err error) {
-	if slices.Contains(args, "") {
-		err = cli.Usagef("an argument is empty")
-	}
-	cmd.LocalFlags().VisitAll(func(flag *pflag.Flag) {
-		if flag.Changed && flag.Value.String() == "" {
-			err = cli.Usagef("--%s is empty", flag.Name)
-		}
-	})
-	return err
 }
 
 func heldListCommand(a *app) *cobra.Command {
@@ -245,9 +229,4 @@ It leaves the messages that wait behind them, unless an id, --state or --cause c
 	cmd.Flags().BoolVar(&f.all, "all", false, "every dead letter")
 	addReasonFlag(cmd, &reason)
 	return cmd
-}
-
-func addReasonFlag(cmd *cobra.Command, reason *string) {
-	cmd.Flags().StringVar(reason, "reason", "", "why, for the record (required)")
-	_ = cmd.MarkFlagRequired("reason")
 }

@@ -8,8 +8,6 @@ import (
 	"github.com/postrider/postrider/internal/cli"
 )
 
-func init() { commands = append(commands, migrateCommand) }
-
 func migrateCommand(a *app) *cobra.Command {
 	var printOnly bool
 	var from uint16

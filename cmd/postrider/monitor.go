@@ -14,8 +14,6 @@ import (
 	"github.com/postrider/postrider/internal/telemetry/export"
 )
 
-func init() { commands = append(commands, probeCommand) }
-
 // monitor adds the health checks and metrics to mux and serves it on an address, unless that is empty.
 func (a *app) monitor(address string, mux *http.ServeMux, ready func() error) (stop func(), err error) {
 	if address == "" {
@@ -66,7 +64,7 @@ func (a *app) metrics() (endpoint http.Handler, stop func(), err error) {
 	return endpoint, closeAll, nil
 }
 
-func probeCommand(*app) *cobra.Command {
+func probeCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:     "probe URL",
 		Short:   "Exit with 0 if a URL answers 200, as a container's health check",

@@ -105,13 +105,14 @@ func TestActionsRefuseToGuess(t *testing.T) {
 		"grants king":                cli.ExitUsage,
 		"doctor --role=king":         cli.ExitUsage,
 		"held discard --reason=x --consumer=billing --stream=": cli.ExitUsage,
-		"held retry absent":           cli.ExitNotFound,
-		"held retry behind":           cli.ExitNotFound,
-		"held list --consumer=biling": cli.ExitNotFound,
-		"held show first":             cli.ExitNotFound,
-		"trace absent":                cli.ExitNotFound,
-		"route pause billing":         cli.ExitNotFound,
-		"status --only-db=absent":     cli.ExitNotFound,
+		"reconcile billing --fix --stream=":                    cli.ExitUsage,
+		"held retry absent":                                    cli.ExitNotFound,
+		"held retry behind":                                    cli.ExitNotFound,
+		"held list --consumer=biling":                          cli.ExitNotFound,
+		"held show first":                                      cli.ExitNotFound,
+		"trace absent":                                         cli.ExitNotFound,
+		"route pause billing":                                  cli.ExitNotFound,
+		"status --only-db=absent":                              cli.ExitNotFound,
 	} {
 		assert.Equal(t, want, run(t, strings.Fields(args)...).status, args)
 	}

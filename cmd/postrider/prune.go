@@ -14,8 +14,6 @@ import (
 	"github.com/postrider/postrider/outbox/archive"
 )
 
-func init() { commands = append(commands, pruneCommand) }
-
 // retentionFlags declares the settings that prune and relay share.
 func retentionFlags(flags *pflag.FlagSet, prefix string) *archive.Retention {
 	var r archive.Retention

@@ -18,8 +18,6 @@ import (
 	"github.com/postrider/postrider/outbox"
 )
 
-func init() { commands = append(commands, rebuildCommand, reconcileCommand) }
-
 func rebuildCommand(a *app) *cobra.Command {
 	var options consumer.RebuildOptions
 	start := startRebuildCommand(a, &options, "start CONSUMER", "Fold history into a shadow, compare it with the live rows, and cut over")
@@ -81,6 +79,9 @@ func startRebuildCommand(a *app, options *consumer.RebuildOptions, use, short st
 	cmd := &cobra.Command{
 		Use: use, Short: short, Args: cobra.ExactArgs(1), ValidArgsFunction: a.completeOwners(false),
 		RunE: a.withAdmin(func(cmd *cobra.Command, args []string, ops *admin.Admin) (err error) {
+			if err := refuseEmpty(cmd, args); err != nil {
+				return err
+			}
 			if stream != "" {
 				if options.Stream, err = outbox.ParseStream(stream); err != nil {
 					return cli.Usagef("%v", err)

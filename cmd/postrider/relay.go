@@ -18,12 +18,9 @@ import (
 	"github.com/postrider/postrider/relay"
 )
 
-func init() { commands = append(commands, relayCommand) }
-
 type relaySettings struct {
 	routeSettings
 	config       relay.Config
-	notifyURL    string
 	listen       string
 	archive      []archive.Grant
 	retention    *archive.Retention
@@ -52,7 +49,7 @@ Run two or more for availability: one leads each route, and another takes over i
 	flags.DurationVar(&s.drainTimeout, "drain-timeout", 0, "with --drain, fail after this long (default: outlast any outage)")
 	flags.StringVar(&s.listen, "listen", "", "`address` on which to serve /healthz, /readyz and /metrics")
 	cli.List(flags, &s.archive, "archive-grants", "serve history for gap repair at /archive, to these grants, each with the keys token, tenants and stream-types")
-	flags.StringVar(&s.notifyURL, "notify-db", "", "direct PostgreSQL `URL` on which to hear of new messages, where --db is a pooler")
+	flags.StringVar(&a.store.ListenURL, "notify-db", "", "direct PostgreSQL `URL` on which to hear of new messages, where --db is a pooler")
 	flags.IntVar(&s.config.BatchSize, "batch-size", outbox.DefaultBatchSize, "most messages in a batch")
 	flags.IntVar(&s.config.BatchBytes, "batch-bytes", outbox.DefaultBatchBytes, "bytes at which a batch ends")
 	flags.DurationVar(&s.config.PollInterval, "poll-interval", 0, "longest wait between reads of an idle log (default 1s, and 300ms on SQLite)")
@@ -94,7 +91,7 @@ func (s *relaySettings) run(ctx context.Context, a *app) error {
 		return cli.WithStatus(cli.ExitUsage, err)
 	}
 	defer closeSinks(routes)
-	store, err := a.db.OpenWith(outbox.Config{ListenURL: s.notifyURL})
+	store, err := openExisting(a.db, a.store)
 	if err != nil {
 		return err
 	}
@@ -122,7 +119,7 @@ func (s *relaySettings) run(ctx context.Context, a *app) error {
 	}
 
 	// A service waits for its database, but a script wants to hear of a wrong URL.
-	if err := requireMigrated(ctx, a.db, store); err != nil {
+	if err := requireMigrated(ctx, store); err != nil {
 		return err
 	}
 	if err := s.drainRoutes(ctx, r); err != nil || s.retention.OlderThan == 0 {

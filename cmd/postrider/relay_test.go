@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"path/filepath"
 	"regexp"
 	"strings"
 	"testing"
@@ -35,6 +36,22 @@ func TestMigrateAndItsPrintedSQL(t *testing.T) {
 		succeed(t, "status", "--schema=other", "--db", db)
 		assert.Empty(t, succeed(t, "migrate", "--print", "--from=1"))
 	})
+}
+
+func TestAMistypedSQLitePathIsRefusedAndNotCreated(t *testing.T) {
+	db, absent := testdb.SQLiteURL(t), filepath.Join(t.TempDir(), "absent.db")
+	succeed(t, "migrate", "--db", db)
+	for _, args := range [][]string{
+		{"relay", "--to=stdout", "--db=sqlite:" + absent},
+		{"relay", "--to=stdout", "--listen=127.0.0.1:0", "--db", db, "--also-db=sqlite:" + absent},
+		{"status", "--db= SQLite://" + absent},
+		{"import", "-", "--db=sqlite:" + absent},
+	} {
+		p := start(t, args...)
+		assert.Equal(t, cli.ExitFailed, p.wait(), args)
+		assert.Contains(t, p.stderr.String(), "there is no database at")
+		require.NoFileExists(t, absent)
+	}
 }
 
 func TestDrainToStdout(t *testing.T) {
@@ -95,6 +112,7 @@ relay:
 
 func TestBadRelaySettingsAreNamed(t *testing.T) {
 	t.Setenv("POSTRIDER_DB", testdb.SQLiteURL(t))
+	succeed(t, "migrate")
 	for args, want := range map[string]string{
 		"":                                                        "give --to",
 		"--to=ftp://u:hunter2@127.0.0.1":                          "route default: to: a sink is",

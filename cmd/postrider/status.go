@@ -13,8 +13,6 @@ import (
 	"github.com/postrider/postrider/outbox/archive"
 )
 
-func init() { commands = append(commands, statusCommand) }
-
 func statusCommand(a *app) *cobra.Command {
 	var check bool
 	var maxAge time.Duration

@@ -13,8 +13,6 @@ import (
 	"github.com/postrider/postrider/outbox"
 )
 
-func init() { commands = append(commands, tailCommand) }
-
 func tailCommand(a *app) *cobra.Command {
 	var filter admin.TailFilter
 	var limit, printed uint

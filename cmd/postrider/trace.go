@@ -12,8 +12,6 @@ import (
 	"github.com/postrider/postrider/outbox"
 )
 
-func init() { commands = append(commands, traceCommand) }
-
 func traceCommand(a *app) *cobra.Command {
 	var before int64
 	cmd := &cobra.Command{
