@@ -140,15 +140,14 @@ func (a *Admin) viewEach(ctx context.Context, fn func(Database, *sqldb.Tx) error
 	return nil
 }
 
-// A Page is a part of a list. The zero value is the first 100.
+// A Page is a part of a list. The zero value is the first 100, and Limit is at most 10,000.
 type Page struct{ Offset, Limit int }
 
-// MaxLimit is the most rows of one page.
-const MaxLimit = 10_000
+const maxLimit = 10_000
 
 func checkLimit(limit int) (int, error) {
-	if limit < 0 || limit > MaxLimit {
-		return 0, invalid("the limit must be from 1 to %d", MaxLimit)
+	if limit < 0 || limit > maxLimit {
+		return 0, invalid("the limit must be from 1 to %d", maxLimit)
 	}
 	return cmp.Or(limit, 100), nil
 }

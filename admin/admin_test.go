@@ -135,7 +135,7 @@ func TestBadRequestsAreRefusedAndNotRecorded(t *testing.T) {
 			third(w.Held(ctx, admin.Filter{Stream: "42"}, admin.Page{})),
 			third(w.Held(ctx, admin.Filter{Error: "\x00"}, admin.Page{})),
 			third(w.Held(ctx, admin.Filter{}, admin.Page{Offset: -1})),
-			third(w.Gaps(ctx, admin.GapFilter{}, admin.Page{Limit: admin.MaxLimit + 1})),
+			third(w.Gaps(ctx, admin.GapFilter{}, admin.Page{Limit: 10_001})),
 			second(w.TraceMessage(ctx, "\xff")),
 			second(w.Retry(ctx, admin.Filter{}, -1)),
 			second(w.Discard(ctx, admin.Filter{}, " ")),

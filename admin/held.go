@@ -176,7 +176,8 @@ func (a *Admin) readHeld(ctx context.Context, filter Filter, page Page, withByte
 			if err == nil && withBytes {
 				h.Message = &outbox.Message{}
 				err = json.Unmarshal(envelope, h.Message)
-				h.Message.Payload = payload
+				// The tombstones of an erased stream share one envelope.
+				h.Message.ID, h.Message.Version, h.Message.Type, h.Message.Payload = h.ID, h.Version, h.Type, payload
 			}
 			list = append(list, h)
 			return err

@@ -11,6 +11,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/postrider/postrider/admin"
+	"github.com/postrider/postrider/internal/held"
+	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/internal/testdb"
 	"github.com/postrider/postrider/outbox"
 	"github.com/postrider/postrider/relay"
@@ -55,6 +57,18 @@ func TestFindingHeldMessages(t *testing.T) {
 		c := w.status().Consumers[0]
 		assert.Equal(t, [2]int64{4, 3}, [2]int64{c.Held, c.Dead})
 		assert.Contains(t, w.status().Problems(time.Hour), "consumer:billing has dead letters: 3")
+	})
+}
+
+func TestAnErasedCopyKeepsItsIdentity(t *testing.T) {
+	eachWorld(t, func(t *testing.T, w *world) {
+		w.poison()
+		tombstone := &outbox.Message{Stream: order("3"), Version: 2, Erased: true}
+		require.NoError(t, sqldb.Of(w.home).Update(t.Context(), func(tx *sqldb.Tx) error {
+			return held.Consumer("billing").Erase(tx, []*outbox.Message{tombstone})
+		}))
+		m := must(w.Show(t.Context(), billing, "d3"))[0].Message
+		assert.Equal(t, []any{"d3", int64(1), "order.changed", true, 0}, []any{m.ID, m.Version, m.Type, m.Erased, len(m.Payload)})
 	})
 }
 

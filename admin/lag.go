@@ -142,7 +142,7 @@ func (s lagSearch) sample(position int64, size int) (pending, relevant []Entry, 
 		return nil, nil, err
 	}
 	err = s.home.view(s.ctx, func(tx *sqldb.Tx) error {
-		deliveries, err := readDeliveries(tx, ConsumerOwner(s.consumer.Name), relevant)
+		deliveries, err := readDeliveries(tx, s.consumer.Owner, relevant)
 		tookLater := false
 		for i, delivery := range deliveries {
 			if delivery.Outcome != Pending {

@@ -55,8 +55,8 @@ func (a *Admin) Observe(provider metric.MeterProvider) (metric.Registration, err
 				o.ObserveFloat64(head, float64(log.Head), labels)
 			}
 		}
-		observe := func(owner Owner, p Progress) metric.ObserveOption {
-			labels := metric.WithAttributes(attribute.String("database", p.Database), attribute.String("owner", string(owner)))
+		observe := func(p Progress) metric.ObserveOption {
+			labels := metric.WithAttributes(attribute.String("database", p.Database), attribute.String("owner", string(p.Owner)))
 			for _, s := range []State{Running, Failing, Paused, Stopped} {
 				o.ObserveFloat64(state, oneIf[p.State == s], labels, metric.WithAttributes(attribute.String("state", string(s))))
 			}
@@ -70,10 +70,10 @@ func (a *Admin) Observe(provider metric.MeterProvider) (metric.Registration, err
 			return labels
 		}
 		for _, r := range status.Routes {
-			observe(RouteOwner(r.Name), r.Progress)
+			observe(r.Progress)
 		}
 		for _, c := range status.Consumers {
-			labels := observe(ConsumerOwner(c.Name), c.Progress)
+			labels := observe(c.Progress)
 			o.ObserveFloat64(gapCount, float64(c.Gaps), labels)
 			o.ObserveFloat64(oldestGap, c.GapSeconds, labels)
 		}

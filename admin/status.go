@@ -49,6 +49,7 @@ const (
 // Progress is what routes and consumers have in common.
 type Progress struct {
 	Database string `json:"database"`
+	Owner    Owner  `json:"owner"`
 	Name     string `json:"name"`
 	State    State  `json:"state"`
 	// Lag is nil where it cannot be known.
@@ -110,13 +111,10 @@ func (a *Admin) Status(ctx context.Context) (Status, error) {
 		var routes []Route
 		var consumers []Consumer
 		err := d.view(ctx, func(tx *sqldb.Tx) (err error) {
-			if log, err = readLog(d, tx); err == nil {
-				routes, consumers, err = readOwners(tx, log)
+			if log, routes, consumers, err = readOwners(d, tx); err != nil {
+				return err
 			}
-			for i := 0; i < len(routes) && err == nil; i++ {
-				routes[i].Lag, err = routeLag(tx, log, routes[i])
-			}
-			return err
+			return readBacklogs(tx, log, routes, consumers)
 		})
 		if err != nil {
 			log.Error, failures = err.Error(), append(failures, err)
@@ -148,58 +146,63 @@ func (a *Admin) Usage(ctx context.Context) (map[string]archive.Usage, error) {
 	return usage, nil
 }
 
-func readLog(d Database, tx *sqldb.Tx) (Log, error) {
-	log := Log{Database: d.Name}
-	err := tx.Row(`SELECT {now}, coalesce((SELECT max(position) FROM postrider.messages), 0),
+// readOwners reads a database's log, routes and consumers, but nothing that takes counting.
+func readOwners(d Database, tx *sqldb.Tx) (log Log, routes []Route, consumers []Consumer, err error) {
+	log.Database = d.Name
+	err = tx.Row(`SELECT {now}, coalesce((SELECT max(position) FROM postrider.messages), 0),
 		(SELECT stored_at FROM postrider.messages ORDER BY position DESC LIMIT 1)`).Scan(stored{&log.Now}, &log.Head, stored{&log.StoredAt})
-	return log, err
+	if err == nil {
+		routes, err = readRoutes(tx, log)
+	}
+	if err == nil {
+		consumers, err = readConsumers(tx, log)
+	}
+	return log, routes, consumers, err
 }
 
-// readOwners reads a database's routes and consumers, all but their lag.
-func readOwners(tx *sqldb.Tx, log Log) (routes []Route, consumers []Consumer, err error) {
-	holding := map[Owner]Progress{}
-	err = tx.Query(func(rows *sql.Rows) error {
-		var owner Owner
-		var p Progress
-		var oldest time.Time
-		err := rows.Scan(&owner, &p.Held, &p.Dead, stored{&oldest})
-		p.HeldSeconds = age(log.Now, oldest)
-		holding[owner] = p
-		return err
-	}, `SELECT owner, count(*), count(*) FILTER (WHERE `+isDead+`), min(held_at) FROM postrider.held GROUP BY owner`)
-	if err != nil {
-		return nil, nil, err
-	}
-	progress := func(owner Owner, paused, alive bool, rate float64, rateAt time.Time) Progress {
-		p := holding[owner]
-		p.Database, p.Name, p.State = log.Database, owner.Name(), Stopped
-		if paused {
-			p.State = Paused
-		} else if alive {
-			p.State = Running
-		}
-		// The stored rate is an average that decays by e every ten seconds.
-		p.Rate = math.Round(10*rate*math.Exp(-age(log.Now, rateAt)/10)) / 10
-		return p
-	}
-	if routes, err = readRoutes(tx, log, progress); err != nil {
-		return nil, nil, err
-	}
-	if consumers, err = readConsumers(tx, log, progress); err != nil {
-		return nil, nil, err
-	}
+// readBacklogs adds to the routes and consumers all that waits for them in their own database.
+func readBacklogs(tx *sqldb.Tx, log Log, routes []Route, consumers []Consumer) error {
 	projections, err := readProjections(tx, log.Database)
-	for _, p := range projections {
-		if i := slices.IndexFunc(consumers, func(c Consumer) bool { return c.Name == p.Consumer }); i >= 0 {
-			consumers[i].NeedsRebuild, consumers[i].RebuildError = p.NeedsRebuild, p.RebuildError
+	for i := 0; i < len(routes) && err == nil; i++ {
+		if routes[i].Lag, err = routeLag(tx, log, routes[i]); err == nil {
+			err = routes[i].countHeld(tx, log)
 		}
 	}
-	return routes, consumers, err
+	for i := 0; i < len(consumers) && err == nil; i++ {
+		c := &consumers[i]
+		if j := slices.IndexFunc(projections, func(p Projection) bool { return p.Consumer == c.Name }); j >= 0 {
+			c.NeedsRebuild, c.RebuildError = projections[j].NeedsRebuild, projections[j].RebuildError
+		}
+		var oldest time.Time
+		err = tx.Row(`SELECT count(*), min(noticed_at) FROM postrider.gaps WHERE consumer = $1`, c.Name).Scan(&c.Gaps, stored{&oldest})
+		if c.GapSeconds = age(log.Now, oldest); err == nil {
+			err = c.countHeld(tx, log)
+		}
+	}
+	return err
 }
 
-type progressFunc func(owner Owner, paused, alive bool, rate float64, rateAt time.Time) Progress
+func (p *Progress) countHeld(tx *sqldb.Tx, log Log) error {
+	var oldest time.Time
+	err := tx.Row(`SELECT count(*), count(*) FILTER (WHERE `+isDead+`), min(held_at) FROM postrider.held WHERE owner = $1`,
+		string(p.Owner)).Scan(&p.Held, &p.Dead, stored{&oldest})
+	p.HeldSeconds = age(log.Now, oldest)
+	return err
+}
 
-func readRoutes(tx *sqldb.Tx, log Log, progress progressFunc) (routes []Route, err error) {
+func newProgress(log Log, owner Owner, paused, alive bool, rate float64, rateAt time.Time) Progress {
+	p := Progress{Database: log.Database, Owner: owner, Name: owner.Name(), State: Stopped}
+	if paused {
+		p.State = Paused
+	} else if alive {
+		p.State = Running
+	}
+	// The stored rate is an average that decays by e every ten seconds.
+	p.Rate = math.Round(10*rate*math.Exp(-age(log.Now, rateAt)/10)) / 10
+	return p
+}
+
+func readRoutes(tx *sqldb.Tx, log Log) (routes []Route, err error) {
 	err = tx.Query(func(rows *sql.Rows) error {
 		var r Route
 		var selection, cursor []byte
@@ -213,7 +216,7 @@ func readRoutes(tx *sqldb.Tx, log Log, progress progressFunc) (routes []Route, e
 		if err := errors.Join(json.Unmarshal(selection, &r.Streams), r.cursor.UnmarshalBinary(cursor)); err != nil {
 			return fmt.Errorf("route %q: %w", r.Name, err)
 		}
-		if r.Progress = progress(RouteOwner(r.Name), paused, leased, rate, savedAt); r.State == Running && r.Error != "" {
+		if r.Progress = newProgress(log, RouteOwner(r.Name), paused, leased, rate, savedAt); r.State == Running && r.Error != "" {
 			r.State = Failing
 		}
 		if !leased {
@@ -226,24 +229,20 @@ func readRoutes(tx *sqldb.Tx, log Log, progress progressFunc) (routes []Route, e
 	return routes, err
 }
 
-func readConsumers(tx *sqldb.Tx, log Log, progress progressFunc) (consumers []Consumer, err error) {
+func readConsumers(tx *sqldb.Tx, log Log) (consumers []Consumer, err error) {
 	err = tx.Query(func(rows *sql.Rows) error {
 		var c Consumer
 		var types []byte
 		var paused bool
 		var rate float64
-		var oldestGap time.Time
-		if err := rows.Scan(&c.Name, &types, stored{&c.startedAt}, &paused, stored{&c.SeenAt}, &rate, &c.Gaps, stored{&oldestGap}); err != nil {
+		if err := rows.Scan(&c.Name, &types, stored{&c.startedAt}, &paused, stored{&c.SeenAt}, &rate); err != nil {
 			return err
 		}
-		c.Progress = progress(ConsumerOwner(c.Name), paused, log.Now.Sub(c.SeenAt) < consumerSilence, rate, c.SeenAt)
-		c.GapSeconds = age(log.Now, oldestGap)
+		c.Progress = newProgress(log, ConsumerOwner(c.Name), paused, log.Now.Sub(c.SeenAt) < consumerSilence, rate, c.SeenAt)
 		err := json.Unmarshal(types, &c.types)
 		consumers = append(consumers, c)
 		return err
-	}, `SELECT name, types, started_at, paused, seen_at, rate, coalesce(g.count, 0), g.oldest FROM postrider.consumers c
-		LEFT JOIN (SELECT consumer, count(*) AS count, min(noticed_at) AS oldest FROM postrider.gaps GROUP BY consumer) g ON g.consumer = c.name
-		ORDER BY name`)
+	}, `SELECT name, types, started_at, paused, seen_at, rate FROM postrider.consumers ORDER BY name`)
 	return consumers, err
 }
 
@@ -253,37 +252,4 @@ func age(now, then time.Time) float64 {
 		return 0
 	}
 	return max(now.Sub(then), time.Millisecond).Round(time.Millisecond).Seconds()
-}
-
-// Problems says, a sentence each, what needs an operator: dead letters, a route
-// or consumer that is stopped or failing, and lag, gaps or held messages older than limit.
-func (s Status) Problems(limit time.Duration) []string {
-	problems := []string{}
-	add := func(is bool, format string, args ...any) {
-		if is {
-			problems = append(problems, fmt.Sprintf(format, args...))
-		}
-	}
-	check := func(owner Owner, p Progress) {
-		add(p.State == Stopped, "%s is stopped: no process runs it", owner)
-		add(p.Lag != nil && p.Lag.Seconds > limit.Seconds(), "%s is more than %s behind", owner, limit)
-		add(p.Dead > 0, "%s has dead letters: %d", owner, p.Dead)
-		add(p.Dead == 0 && p.HeldSeconds > limit.Seconds(), "%s has held messages for more than %s", owner, limit)
-	}
-	for _, log := range s.Logs {
-		add(log.Error != "", "%s", log.Error)
-		add(log.Head > 0 && len(s.Routes) == 0, "database %s has messages, and no route has ever run", log.Database)
-	}
-	for _, r := range s.Routes {
-		check(RouteOwner(r.Name), r.Progress)
-		add(r.Error != "", "%s cannot deliver: %s", RouteOwner(r.Name), r.Error)
-		add(!r.LostCommitsAt.IsZero(), "%s found at %s that the database had lost commits", RouteOwner(r.Name), r.LostCommitsAt.Format(time.RFC3339))
-	}
-	for _, c := range s.Consumers {
-		check(ConsumerOwner(c.Name), c.Progress)
-		add(c.RebuildError != "", "%s cannot finish its rebuild: %s", ConsumerOwner(c.Name), c.RebuildError)
-		add(c.NeedsRebuild != "", "%s needs a rebuild: %s", ConsumerOwner(c.Name), c.NeedsRebuild)
-		add(c.GapSeconds > limit.Seconds(), "%s has had a gap for more than %s", ConsumerOwner(c.Name), limit)
-	}
-	return problems
 }

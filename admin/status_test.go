@@ -3,7 +3,6 @@ package admin_test
 import (
 	"context"
 	"errors"
-	"flag"
 	"fmt"
 	"testing"
 	"time"
@@ -162,19 +161,6 @@ func TestALongBacklogIsEstimated(t *testing.T) {
 				assert.Equal(t, size-done > 500, c.Estimated)
 				assert.InDelta(t, float64(done)/1000, route.Seconds-c.Seconds, 0.2)
 			})
-		})
-	}
-}
-
-var benchmarkSize = flag.Int("messages", 100_000, "the size of the log in BenchmarkStatus")
-
-func BenchmarkStatus(b *testing.B) {
-	for name, newURL := range map[string]func(testing.TB) string{"sqlite": testdb.SQLiteURL, "postgres": testdb.PostgresURL} {
-		b.Run(name, func(b *testing.B) {
-			ops := withBacklog(b, testdb.Open(b, newURL(b)), *benchmarkSize, *benchmarkSize/3)
-			for b.Loop() {
-				must(ops.Status(b.Context()))
-			}
 		})
 	}
 }

@@ -63,7 +63,18 @@ func (a *Admin) TraceMessage(ctx context.Context, id string) (Trace, error) {
 	if err := checkText(id); err != nil {
 		return Trace{}, err
 	}
-	entries, err := a.findEntries(ctx, Filter{IDs: []string{id}}, `WHERE id = $1`, id)
+	var entries []Entry
+	err := a.viewEach(ctx, func(d Database, tx *sqldb.Tx) error {
+		found, err := readEntries(d, tx, `WHERE id = $1`, id)
+		entries = append(entries, found...)
+		return err
+	})
+	if err == nil && len(entries) == 0 {
+		err = a.viewEach(ctx, func(_ Database, tx *sqldb.Tx) (err error) {
+			entries, err = addHeldEntries(entries, tx, `postrider.held t WHERE id = $1`, id)
+			return err
+		})
+	}
 	if err != nil {
 		return Trace{}, err
 	}
@@ -85,13 +96,10 @@ func (a *Admin) TraceStream(ctx context.Context, stream outbox.Stream, before in
 	if err = cmp.Or(err, checkText(stream.String())); err != nil {
 		return Trace{}, err
 	}
-	before = cmp.Or(before, math.MaxInt64)
-	entries, err := a.findEntries(ctx, Filter{Stream: stream.String()}, `WHERE tenant = $1 AND stream_type = $2 AND stream_id = $3
-		AND version > 0 AND version < $4 ORDER BY version DESC LIMIT $5`, stream.Tenant, stream.Type, stream.ID, before, limit+1)
+	entries, err := a.streamEntries(ctx, stream, cmp.Or(before, math.MaxInt64), limit+1)
 	if err != nil {
 		return Trace{}, err
 	}
-	entries = slices.DeleteFunc(entries, func(e Entry) bool { return e.Version >= before })
 	if len(entries) == 0 {
 		return Trace{}, notFound("stream %q has no messages here", stream)
 	}
@@ -101,27 +109,48 @@ func (a *Admin) TraceStream(ctx context.Context, stream outbox.Stream, before in
 	return trace, err
 }
 
-// findEntries returns the messages that a statement finds in the logs, and
-// those that a filter finds held but no log has.
-func (a *Admin) findEntries(ctx context.Context, filter Filter, rest string, args ...any) (entries []Entry, err error) {
+// streamEntries returns the last few versions that each log has, or else that each owner holds.
+func (a *Admin) streamEntries(ctx context.Context, stream outbox.Stream, before int64, limit int) (entries []Entry, err error) {
 	err = a.viewEach(ctx, func(d Database, tx *sqldb.Tx) error {
-		found, err := readEntries(d, tx, rest, args...)
+		found, err := readEntries(d, tx, `WHERE tenant = $1 AND stream_type = $2 AND stream_id = $3 AND version > 0 AND version < $4
+			ORDER BY version DESC LIMIT $5`, stream.Tenant, stream.Type, stream.ID, before, limit)
 		entries = append(entries, found...)
 		return err
 	})
 	if err != nil {
 		return nil, err
 	}
+	err = a.viewEach(ctx, func(_ Database, tx *sqldb.Tx) error {
+		owners, err := listOwners(tx)
+		if err != nil {
+			return err
+		}
+		set := sqldb.NewSet("name text")
+		for _, owner := range owners {
+			set.Add(string(owner))
+		}
+		entries, err = addHeldEntries(entries, tx, tx.ProbeFirst("postrider.held", "t.owner = s.name AND t.lane = $1 AND t.version < $2", "t.version DESC", "$3"),
+			stream.String(), before, limit, set)
+		return err
+	})
+	return entries, err
+}
+
+// addHeldEntries adds the held messages t of a FROM clause, unless entries has them.
+func addHeldEntries(entries []Entry, tx *sqldb.Tx, from string, args ...any) ([]Entry, error) {
 	known := map[string]bool{}
 	for _, e := range entries {
 		known[e.ID] = true
 	}
-	copies, _, err := a.Held(ctx, filter, Page{Limit: MaxLimit})
-	for _, h := range copies {
-		if stream, _ := outbox.ParseStream(h.Stream); !known[h.ID] {
-			known[h.ID], entries = true, append(entries, Entry{ID: h.ID, Stream: stream, Version: h.Version, Type: h.Type})
+	err := tx.Query(func(rows *sql.Rows) error {
+		var e Entry
+		var lane string
+		err := rows.Scan(&e.ID, &lane, &e.Version, &e.Type)
+		if e.Stream, _ = outbox.ParseStream(lane); !known[e.ID] {
+			known[e.ID], entries = true, append(entries, e)
 		}
-	}
+		return err
+	}, `SELECT t.id, t.lane, t.version, t.type FROM `+from, args...)
 	return entries, err
 }
 
@@ -131,21 +160,17 @@ func (a *Admin) follow(ctx context.Context, entries []Entry) (trace Trace, err e
 		trace.Messages = append(trace.Messages, Traced{e, []Delivery{}})
 	}
 	err = a.viewEach(ctx, func(d Database, tx *sqldb.Tx) error {
-		log, err := readLog(d, tx)
-		if err != nil {
-			return err
-		}
-		routes, consumers, err := readOwners(tx, log)
+		_, routes, consumers, err := readOwners(d, tx)
 		if err != nil {
 			return err
 		}
 		for _, r := range routes {
-			if err := trace.add(tx, r.Progress, RouteOwner(r.Name), entries, r.outcome); err != nil {
+			if err := trace.add(tx, r.Progress, entries, r.outcome); err != nil {
 				return err
 			}
 		}
 		for _, c := range consumers {
-			if err := trace.add(tx, c.Progress, ConsumerOwner(c.Name), entries, c.outcome); err != nil {
+			if err := trace.add(tx, c.Progress, entries, c.outcome); err != nil {
 				return err
 			}
 		}
@@ -159,8 +184,8 @@ func (a *Admin) follow(ctx context.Context, entries []Entry) (trace Trace, err e
 }
 
 // add notes one owner's deliveries. unrecorded decides for a message of which its tables say nothing.
-func (t *Trace) add(tx *sqldb.Tx, p Progress, owner Owner, entries []Entry, unrecorded func(Entry) (Outcome, string)) error {
-	deliveries, err := readDeliveries(tx, owner, entries)
+func (t *Trace) add(tx *sqldb.Tx, p Progress, entries []Entry, unrecorded func(Entry) (Outcome, string)) error {
+	deliveries, err := readDeliveries(tx, p.Owner, entries)
 	for i, d := range deliveries {
 		if d.Outcome == Pending {
 			d.Outcome, d.Detail = unrecorded(entries[i])

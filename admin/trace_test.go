@@ -56,6 +56,19 @@ func TestTraceFollowsAStreamAcrossDatabases(t *testing.T) {
 	})
 }
 
+func TestTraceShowsTheEndOfALongStreamThatIsOnlyHeld(t *testing.T) {
+	eachWorld(t, func(t *testing.T, w *world) {
+		exec(t, w.home, `WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 10050)
+			INSERT INTO postrider.held (owner, lane, version, id, type, reason, error, attempts, held_at, envelope, payload)
+			SELECT 'consumer:billing', 'acme/order/1', i, 'v' || i, 'order.changed', 'behind', '', 0, 1, '{}', $1 FROM n`, []byte{})
+		for before, want := range map[int64]string{0: "v10050", 50: "v49"} {
+			trace := must(w.TraceStream(t.Context(), order("1"), before, 1))
+			assert.Equal(t, []string{want + ": consumer:billing held behind"}, outcomes(trace))
+			assert.True(t, trace.Earlier)
+		}
+	})
+}
+
 func TestTraceSaysWhoWillNeverGetAMessage(t *testing.T) {
 	eachWorld(t, func(t *testing.T, w *world) {
 		testdb.Append(t, w.log, order("1"), outbox.Raw{ID: "a", Type: "order.archived"})

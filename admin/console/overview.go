@@ -46,7 +46,6 @@ type problem struct{ Text, Link string }
 
 type ownerRow struct {
 	admin.Progress
-	Owner admin.Owner
 	Gaps  int64
 	Error string
 }
@@ -91,10 +90,10 @@ func (w *watch) read(ctx context.Context, ops *admin.Admin) snapshot {
 func summarize(status admin.Status, err error) snapshot {
 	s := snapshot{Status: status, Partial: err != nil}
 	for _, r := range status.Routes {
-		s.Owners = append(s.Owners, ownerRow{Progress: r.Progress, Owner: admin.RouteOwner(r.Name), Error: r.Error})
+		s.Owners = append(s.Owners, ownerRow{Progress: r.Progress, Error: r.Error})
 	}
 	for _, c := range status.Consumers {
-		s.Owners = append(s.Owners, ownerRow{Progress: c.Progress, Owner: admin.ConsumerOwner(c.Name), Gaps: c.Gaps})
+		s.Owners = append(s.Owners, ownerRow{Progress: c.Progress, Gaps: c.Gaps})
 		s.GapSeconds = max(s.GapSeconds, c.GapSeconds)
 	}
 	for _, o := range s.Owners {
@@ -109,7 +108,8 @@ func summarize(status admin.Status, err error) snapshot {
 	}
 	for _, text := range texts {
 		p := problem{Text: text}
-		for phrase, page := range map[string]string{" has dead letters": "dead", " has held messages": "dead", " has had a gap": "gaps", " needs a rebuild": "rebuilds"} {
+		for phrase, page := range map[string]string{" has dead letters": "dead", " has held messages": "dead", " has had a gap": "gaps",
+			" needs a rebuild": "rebuilds", " cannot finish its rebuild": "rebuilds"} {
 			if strings.Contains(text, phrase) {
 				p.Link = page
 			}

@@ -1,7 +1,6 @@
 package console_test
 
 import (
-	"flag"
 	"fmt"
 	"net/http"
 	"net/url"
@@ -206,43 +205,4 @@ func TestAnUnreadableDatabaseDoesNotLookHealthy(t *testing.T) {
 		assert.Regexp(t, "database is closed.* Longest lag unknown .*The database cannot be read", v.get("").text())
 		assert.Equal(t, http.StatusInternalServerError, v.get("dead").status)
 	})
-}
-
-var (
-	benchmarkSize = flag.Int("messages", 100_000, "the size of the log in BenchmarkPages")
-	benchmarkDead = flag.Int("dead", 10_000, "the dead letters in BenchmarkPages, each with an error of its own")
-)
-
-// BenchmarkPages reads a log of which the consumer has applied half. Each request
-// goes to a new console, so the overview pays for a fresh status.
-func BenchmarkPages(b *testing.B) {
-	for dialect, newURL := range map[string]func(testing.TB) string{"sqlite": testdb.SQLiteURL, "postgres": testdb.PostgresURL} {
-		b.Run(dialect, func(b *testing.B) {
-			w := newWorld(b, testdb.Open(b, newURL(b)))
-			w.exec(`WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < $1)
-				INSERT INTO postrider.messages (position, version, occurred_at, stored_at, flags, id, tenant, stream_type, stream_id,
-					type, topic, key, content_type, headers, payload)
-				SELECT i, 1 + (i - 1) % 100, 0, {now}, 0, 'e' || i, 'acme', 'order', 's' || ((i - 1) / 100), 'order.changed', '', '', '', '', $2 FROM n`,
-				*benchmarkSize, []byte("{}"))
-			w.exec(`INSERT INTO postrider.applied (consumer, lane, version)
-				SELECT 'billing', 'acme/order/' || stream_id, 100 FROM postrider.messages WHERE position <= $1 AND version = 1`, *benchmarkSize/2)
-			dead := make([]outbox.Message, *benchmarkDead)
-			for i := range dead {
-				raw := event(fmt.Sprint("d", i), fmt.Sprintf("order %d is over the limit", i))
-				dead[i] = outbox.Message{ID: raw.ID, Stream: order(raw.ID), Version: 1, Type: raw.Type, ContentType: outbox.ContentTypeJSON, Payload: raw.Payload}
-			}
-			require.Nil(b, w.consumer.Publish(b.Context(), dead))
-			w.exec(`ANALYZE`) // as a log that had grown to this size would have been
-			for _, page := range []string{"", "messages", "search?q=e50", "stream?stream=acme/order/s7", "message?id=e50", "dead", "held", "gaps", "rebuilds", "actions"} {
-				b.Run("/"+page, func(b *testing.B) {
-					for b.Loop() {
-						b.StopTimer()
-						v := w.operator(console.Config{})
-						b.StartTimer()
-						require.Equal(b, http.StatusOK, v.get(page).status)
-					}
-				})
-			}
-		})
-	}
 }
