@@ -61,9 +61,25 @@ func Decode(brokerTopic string, headers iter.Seq2[string, string], payload []byt
 	return m
 }
 
+// Claims returns the id and stream that the headers of a message with a Defect
+// name, whatever else is wrong with them.
+func Claims(headers map[string]string) (string, outbox.Stream) {
+	var values [attributeCount]string
+	for name, value := range headers {
+		if binding, attribute := attributeOf(name); attribute >= 0 {
+			values[attribute] = binding.unescape(value)
+		}
+	}
+	return values[id], streamOf(&values)
+}
+
+func streamOf(values *[attributeCount]string) outbox.Stream {
+	return outbox.Stream{Tenant: values[tenant], Type: values[streamType], ID: values[subject]}
+}
+
 func readOwn(m *outbox.Message, values *[attributeCount]string) (err error) {
 	m.ID, m.Type, m.Key = values[id], values[eventType], values[partitionKey]
-	m.Stream = outbox.Stream{Tenant: values[tenant], Type: values[streamType], ID: values[subject]}
+	m.Stream = streamOf(values)
 	m.Topic = cmp.Or(values[topic], m.Stream.Type)
 	m.Baseline, m.Erased = values[baseline] == "true", values[erased] == "true"
 	if text := values[streamVersion]; text != "" || m.Stream.Type != "" {
