@@ -1,6 +1,9 @@
 package consumer
 
-import "github.com/postrider/postrider/internal/sqldb"
+import (
+	"github.com/postrider/postrider/internal/sqldb"
+	"github.com/postrider/postrider/outbox"
+)
 
 // A stream is erased from its beginning, so a tombstone stands for every version
 // up to its own. It therefore waits for no gap and behind no dead letter, and
@@ -30,4 +33,21 @@ func (r *round) eraseHeld() error {
 	_, err := r.tx.Exec(`DELETE FROM postrider.held WHERE seq IN (SELECT t.seq FROM `+
 		r.tx.Probe("postrider.held", "t.owner = $1 AND t.lane = s.lane AND t.version <= s.version")+`)`, string(r.owner), set)
 	return err
+}
+
+// eraseLoose blanks the held messages with no stream that a tenant's tombstone stands for.
+func (r *round) eraseLoose() error {
+	for _, it := range r.recorded {
+		if !it.Erased || it.HasStream() || it.Type != outbox.TombstoneType {
+			continue
+		}
+		lanes, err := r.owner.EraseLoose(r.tx, it.Message)
+		if err == nil {
+			err = r.wakeLanes(lanes)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }

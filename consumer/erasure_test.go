@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -107,5 +108,21 @@ func TestHeldMessagesThatWereBlankedInPlaceAreTombstones(t *testing.T) {
 		f.publish(c, msg("a", 3, "z"))
 		f.is("", f.pages)
 		f.is("", f.held)
+	})
+}
+
+func TestATenantsTombstoneErasesItsEarlierDeadLettersWithNoStream(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		c := f.consumer(consumer.Config{}, consumer.Handle(func(context.Context, *consumer.Tx, outbox.Message, typed) error {
+			return outbox.Permanent(errors.New("refused"))
+		}))
+		early, foreign, erasure, late := loose("early", "x"), loose("foreign", "x"), loose("erasure", ""), loose("late", "x")
+		foreign.Stream.Tenant, late.OccurredAt = "globex", erasure.OccurredAt.Add(time.Second)
+		erasure.Erased, erasure.Type = true, outbox.TombstoneType
+		f.publish(c, early, foreign, late, msg("a", 1, "x"))
+		f.publish(c, erasure)
+		f.is("foreign dead/1, late dead/1, a1 dead/1", f.held)
+		f.publish(c, early)
+		f.is("foreign dead/1, late dead/1, a1 dead/1", f.held)
 	})
 }

@@ -90,6 +90,8 @@ func HandleRaw(eventType string, handle func(ctx context.Context, tx *Tx, m outb
 
 // HandleErasure runs handle, like [Handle], for each tombstone, so that it can
 // delete what transactional handlers kept of the stream. Projections need none.
+// One of [outbox.TombstoneType] with no stream stands for all of its tenant's
+// earlier messages with no stream.
 func HandleErasure(handle func(ctx context.Context, tx *Tx, m outbox.Message) error) Handler {
 	h := HandleRaw("", handle)
 	h.erasure = true

@@ -42,13 +42,10 @@ func (r *round) openFromBaselines() error {
 		return nil
 	}, `SELECT lane, type, min(version) FROM postrider.held WHERE owner = $1 AND lane = ANY($2) AND type = ANY($3)
 		GROUP BY lane, type ORDER BY 3`, string(r.owner), waiting, r.openingTypes())
-	if err != nil || len(opened) == 0 {
+	if err != nil {
 		return err
 	}
-	// They need no more than a turn: the gate will find them stale.
-	_, err = r.owner.Wake(r.tx, opened)
-	r.woken = append(r.woken, opened...)
-	return err
+	return r.wakeLanes(opened) // they need no more than a turn: the gate will find them stale
 }
 
 func (r *routing) openingTypes() []string {

@@ -124,7 +124,7 @@ type ColumnDifference struct {
 // ErrDifferences reports that a fresh fold differs from the live rows, which were left as they are.
 var ErrDifferences = errors.New("the live rows differ from a fresh fold")
 
-// ErrCannotRebuild reports a consumer that has no rows which follow from an archive.
+// ErrCannotRebuild is in every refusal to start a rebuild, before the reason.
 var ErrCannotRebuild = errors.New("it cannot be rebuilt")
 
 var errUnordered = fmt.Errorf("%w: some rows were folded from messages with no stream, which no archive serves", ErrCannotRebuild)

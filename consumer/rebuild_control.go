@@ -34,7 +34,7 @@ func RequestRebuild(ctx context.Context, store *outbox.Store, name string, optio
 		if errors.Is(err, sql.ErrNoRows) {
 			return ErrNoConsumer
 		} else if err == nil && !alive {
-			return errors.New("none of its processes is running to do the work")
+			return fmt.Errorf("%w: none of its processes is running to do the work", ErrCannotRebuild)
 		}
 		return err
 	})
@@ -51,7 +51,7 @@ func requestRebuild(ctx context.Context, db sqldb.DB, name string, options Rebui
 	case options.Accept && options.CompareOnly:
 		return rebuild, errors.New("a rebuild cannot both Accept differences and be CompareOnly")
 	case options.Revision != 0 && options.Revision != by.revision:
-		return rebuild, fmt.Errorf("the running build is of revision %d, not %d", by.revision, options.Revision)
+		return rebuild, fmt.Errorf("%w: the running build is of revision %d, not %d", ErrCannotRebuild, by.revision, options.Revision)
 	}
 	err = db.WithTimeout(0).Update(ctx, func(tx *sqldb.Tx) error {
 		// From here on, every round knows that it must note the streams that it moves.
@@ -65,7 +65,7 @@ func requestRebuild(ctx context.Context, db sqldb.DB, name string, options Rebui
 		case err != nil:
 		case current.Revision != by.revision || current.types != by.types ||
 			current.Options.Stream != options.Stream || current.Options.CompareOnly != options.CompareOnly:
-			err = fmt.Errorf("another rebuild, of revision %d, is %s; let it end or cancel it", current.Revision, current.State)
+			err = fmt.Errorf("%w: another rebuild, of revision %d, is %s; let it end or cancel it", ErrCannotRebuild, current.Revision, current.State)
 		case options.Accept:
 			_, err = tx.Exec(`UPDATE postrider.rebuilds SET accepted = true WHERE consumer = $1`, name)
 		}
@@ -82,8 +82,11 @@ func insertRebuild(tx *sqldb.Tx, name string, options RebuildOptions, by build) 
 	var unordered, empty bool
 	err := tx.Row(`SELECT revision, rebuilt_types, unordered, NOT EXISTS (SELECT 1 FROM postrider.applied WHERE consumer = $1 AND version > 0)
 		FROM postrider.revisions WHERE consumer = $1`, name).Scan(&built.revision, &built.types, &unordered, &empty)
-	if err = cmp.Or(err, by.checkAgainst(built)); err != nil {
+	if err != nil {
 		return err
+	}
+	if err := by.checkAgainst(built); err != nil {
+		return fmt.Errorf("%w: %w", ErrCannotRebuild, err)
 	}
 	if unordered {
 		return errUnordered

@@ -117,7 +117,7 @@ func (c *Consumer) inRound(ctx context.Context, items []*item, otherLanes []stri
 	err := c.db.Update(ctx, func(tx *sqldb.Tx) error {
 		r.tx = tx
 		return inTurn(r.enter, r.checkRebuild, r.lockLanes, r.lockLoose, r.readState, r.readInbox, func() error { return decide(r) },
-			r.writeInbox, r.writeHeld, r.openFromBaselines, r.writeVersions, r.writeGaps, r.wake, r.noteForRebuild)
+			r.writeInbox, r.writeHeld, r.eraseLoose, r.openFromBaselines, r.writeVersions, r.writeGaps, r.wake, r.noteForRebuild)
 	})
 	if err != nil {
 		c.layouts.Clear() // a table may have been altered
@@ -250,6 +250,10 @@ func (r *round) wake() error {
 			lanes = append(lanes, l.key)
 		}
 	}
+	return r.wakeLanes(lanes)
+}
+
+func (r *round) wakeLanes(lanes []string) error {
 	n, err := r.owner.Wake(r.tx, lanes)
 	if n > 0 {
 		r.woken = append(r.woken, lanes...)

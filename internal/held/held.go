@@ -5,6 +5,7 @@
 package held
 
 import (
+	"crypto/sha256"
 	"fmt"
 	"net/url"
 	"regexp"
@@ -102,4 +103,15 @@ func ErrorText(err error) string {
 		return ""
 	}
 	return Text(err.Error())
+}
+
+// particulars are the parts of an error that differ from message to message:
+// UUIDs, words with a digit, and quoted text with a digit. Other quoted text
+// usually names a field or a constraint, and so tells causes apart.
+var particulars = regexp.MustCompile(`(?i)[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|"[^"\s]*\d[^"\s]*"|\w*\d\w*`)
+
+// Cause is the same for the owner's messages of one type that failed alike.
+func (o Owner) Cause(eventType, errorText string) string {
+	firstLine, _, _ := strings.Cut(errorText, "\n") // a panic's stack follows
+	return fmt.Sprintf("%.5x", sha256.Sum256(fmt.Appendf(nil, "%s %q %s", o, eventType, particulars.ReplaceAllString(firstLine, "#"))))
 }

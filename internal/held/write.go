@@ -1,6 +1,7 @@
 package held
 
 import (
+	"database/sql"
 	"encoding/json"
 	"errors"
 	"strings"
@@ -16,7 +17,7 @@ func (o Owner) Put(tx *sqldb.Tx, holds []Hold) error {
 	if len(holds) == 0 {
 		return nil
 	}
-	set := sqldb.NewSet("lane text", "version bigint", "id text", "type text", "reason text", "error text",
+	set := sqldb.NewSet("lane text", "version bigint", "id text", "type text", "reason text", "error text", "cause text",
 		"attempts integer", "delay bigint", "discard text", "envelope text", "payload bytea")
 	for _, h := range holds {
 		m := *h.Message
@@ -29,14 +30,15 @@ func (o Owner) Put(tx *sqldb.Tx, holds []Hold) error {
 		if h.Delay != Never {
 			delay = h.Delay.Microseconds()
 		}
-		set.Add(Lane(&m), m.Version, m.ID, m.Type, string(h.Reason), ErrorText(h.Err), h.Attempts, delay, h.Discard,
+		text := ErrorText(h.Err)
+		set.Add(Lane(&m), m.Version, m.ID, m.Type, string(h.Reason), text, o.Cause(m.Type, text), h.Attempts, delay, h.Discard,
 			string(envelope), h.Message.Payload)
 	}
 	_, err := tx.Exec(`
-		INSERT INTO postrider.held AS h (owner, lane, version, id, type, reason, error, attempts, held_at, next_try, discard, envelope, payload)
-		SELECT $1, lane, version, id, type, reason, error, attempts, {now}, {now} + delay, discard, envelope, payload FROM {set} WHERE true
+		INSERT INTO postrider.held AS h (owner, lane, version, id, type, reason, error, cause, attempts, held_at, next_try, discard, envelope, payload)
+		SELECT $1, lane, version, id, type, reason, error, cause, attempts, {now}, {now} + delay, discard, envelope, payload FROM {set} WHERE true
 		ON CONFLICT (owner, lane, version, id) DO UPDATE SET reason = excluded.reason, attempts = excluded.attempts,
-			error = coalesce(nullif(excluded.error, ''), h.error),
+			error = coalesce(nullif(excluded.error, ''), h.error), cause = CASE excluded.error WHEN '' THEN h.cause ELSE excluded.cause END,
 			next_try = CASE WHEN h.discard = excluded.discard THEN excluded.next_try ELSE {now} END
 		WHERE excluded.reason <> 'behind'`, string(o), set)
 	return err
@@ -86,13 +88,37 @@ func (o Owner) Erase(tx *sqldb.Tx, tombstones []*outbox.Message) error {
 	for lane := range heads {
 		m := last[lane]
 		envelope, _ := json.Marshal(outbox.Message{Stream: m.Stream, Topic: m.Topic, OccurredAt: m.OccurredAt, Erased: true})
-		_, err := tx.Exec(`UPDATE postrider.held SET envelope = $4, payload = $5, error = '', reason = 'behind', next_try = NULL
-			WHERE owner = $1 AND lane = $2 AND version <= $3`, string(o), lane, m.Version, string(envelope), []byte{})
+		_, err := tx.Exec(`UPDATE postrider.held SET envelope = $4, payload = $5, error = '', cause = $6, reason = 'behind', next_try = NULL
+			WHERE owner = $1 AND lane = $2 AND version <= $3`, string(o), lane, m.Version, string(envelope), []byte{}, o.Cause("", ""))
 		if err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// EraseLoose is Erase for a tenant's tombstone, which stands for the tenant's
+// earlier messages with no stream. It returns their lanes.
+func (o Owner) EraseLoose(tx *sqldb.Tx, tombstone *outbox.Message) (lanes []string, err error) {
+	var tombstones []*outbox.Message
+	err = tx.Query(func(rows *sql.Rows) error {
+		var envelope []byte
+		var m outbox.Message
+		if err := rows.Scan(&envelope); err != nil {
+			return err
+		}
+		if err := json.Unmarshal(envelope, &m); err != nil {
+			return err
+		}
+		if !m.Erased && m.Stream.Tenant == tombstone.Stream.Tenant && !m.OccurredAt.After(tombstone.OccurredAt) {
+			tombstones, lanes = append(tombstones, &m), append(lanes, Lane(&m))
+		}
+		return nil
+	}, `SELECT envelope FROM postrider.held WHERE owner = $1 AND lane >= '#' AND lane < '$' AND version = 0`, string(o))
+	if err != nil {
+		return nil, err
+	}
+	return lanes, o.Erase(tx, tombstones)
 }
 
 // A Discard records versions that an owner passed over on an operator's word.

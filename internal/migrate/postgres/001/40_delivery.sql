@@ -28,6 +28,7 @@ CREATE TABLE postrider.held (
     type     text NOT NULL,
     reason   text NOT NULL,
     error    text NOT NULL,
+    cause    text COLLATE "C" NOT NULL DEFAULT '', -- alike for messages that failed alike
     attempts integer NOT NULL,
     held_at  bigint NOT NULL,
     next_try bigint,

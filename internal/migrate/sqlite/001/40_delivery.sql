@@ -26,6 +26,7 @@ CREATE TABLE postrider.held (
     type     TEXT NOT NULL,
     reason   TEXT NOT NULL,
     error    TEXT NOT NULL,
+    cause    TEXT NOT NULL DEFAULT '',
     attempts INTEGER NOT NULL,
     held_at  INTEGER NOT NULL,
     next_try INTEGER,
