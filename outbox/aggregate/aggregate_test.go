@@ -3,6 +3,7 @@ package aggregate_test
 import (
 	"encoding/json"
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -319,6 +320,17 @@ func TestLoadingPrunedHistoryIsWholeOrRefused(t *testing.T) {
 		state, err = loadCounted(t, store, config)
 		require.NoError(t, err)
 		require.Equal(t, counted{"aaa", 3}, state)
+	})
+}
+
+func TestALongTailOrALargeEventIsFoldedOnceAndInOrder(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, store *outbox.Store) {
+		large := outbox.Raw{Type: "b", Payload: []byte(`{"padding":"` + strings.Repeat(" ", 100_000) + `"}`)}
+		testdb.Append(t, store, stream, a{}, large, a{})
+		requireLoads(t, build(t, store), "aba", 3)
+		require.NoError(t, build(t, store).Snapshot(t.Context(), "acme", "1"))
+		testdb.Append(t, store, stream, slices.Repeat([]outbox.Event{a{}, &b{}}, 200)...)
+		requireLoads(t, build(t, store), "aba"+strings.Repeat("ab", 200), 403)
 	})
 }
 

@@ -36,11 +36,11 @@ type folding[S any] struct {
 func (r *Repository[S]) load(ctx context.Context, tenant, id string, snapshotAfter int) (Root[S], error) {
 	root := Root[S]{Stream: outbox.Stream{Tenant: tenant, Type: r.config.StreamType, ID: id}}
 	f, err := r.foldStream(ctx, root.Stream)
-	if err == nil && f.folded >= snapshotAfter && !r.config.NoSnapshots {
-		root.due = r.encode(root.Stream, f)
-	}
 	if err != nil {
 		return Root[S]{}, fmt.Errorf("aggregate: load %q: %w", root.Stream, err)
+	}
+	if f.folded >= snapshotAfter && !r.config.NoSnapshots {
+		root.due = r.encode(root.Stream, f)
 	}
 	root.State, root.Version = f.state, f.version
 	return root, nil
@@ -48,13 +48,23 @@ func (r *Repository[S]) load(ctx context.Context, tenant, id string, snapshotAft
 
 // foldStream tries each place from which the stream could be read, the cheapest first.
 func (r *Repository[S]) foldStream(ctx context.Context, stream outbox.Stream) (*folding[S], error) {
-	trusted, err := r.trustedSnapshots(ctx, stream)
+	rec, err := r.readRecent(ctx, stream)
 	if err != nil {
 		return nil, err
 	}
-	f := r.restore(trusted, r.decode)
+	f := r.restore(rec.snapshots, r.decode)
 	if f == nil {
 		f = &folding[S]{}
+	}
+	for i := range rec.events {
+		if m := &rec.events[i]; m.Version == f.version+1 {
+			if err := r.fold(f, m); err != nil {
+				return nil, err
+			}
+		}
+	}
+	if f.version == rec.head {
+		return f, f.lacks
 	}
 	err = r.foldRest(ctx, stream, f)
 	pruned, ok := errors.AsType[*outbox.PrunedError](err)
@@ -68,7 +78,7 @@ func (r *Repository[S]) foldStream(ctx context.Context, stream outbox.Stream) (*
 			return f, err
 		}
 	}
-	if f = r.restore(trusted, r.upgrade); f != nil {
+	if f = r.restore(rec.snapshots, r.upgrade); f != nil {
 		f.folded = r.config.SnapshotEvery // so that the next save stores it in this build's shape
 		return f, r.foldRest(ctx, stream, f)
 	}
@@ -82,7 +92,7 @@ func (r *Repository[S]) foldRest(ctx context.Context, stream outbox.Stream, f *f
 	err := r.store.Fetch(ctx, []outbox.Span{{Stream: stream, From: f.version + 1}}, func(batch []outbox.Message) error {
 		for i := range batch {
 			if err := r.fold(f, &batch[i]); err != nil {
-				return fmt.Errorf("version %d (%s): %w", batch[i].Version, batch[i].Type, err)
+				return err
 			}
 		}
 		return nil
@@ -105,7 +115,9 @@ func (r *Repository[S]) fold(f *folding[S], m *outbox.Message) error {
 		f.lacks = ErrErased
 	case f.lacks != nil:
 	case mapped:
-		return fold.apply(&f.state, m)
+		if err := fold.apply(&f.state, m); err != nil {
+			return fmt.Errorf("version %d (%s): %w", m.Version, m.Type, err)
+		}
 	case !slices.Contains(f.skipped, m.Type):
 		f.skipped = append(f.skipped, m.Type)
 	}

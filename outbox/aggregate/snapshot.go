@@ -3,7 +3,6 @@ package aggregate
 import (
 	"bytes"
 	"context"
-	"database/sql"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -15,64 +14,23 @@ import (
 	"github.com/postrider/postrider/outbox"
 )
 
+// stored is a snapshot as it was read.
 type stored struct {
-	snapshot.Snapshot
-	metadata snapshot.Metadata
+	snapshot.Metadata
+	position     int64
+	snapshotType string
+	payload      []byte
 }
 
-// trustedSnapshots returns those that this build could read on from, the latest first.
-func (r *Repository[S]) trustedSnapshots(ctx context.Context, stream outbox.Stream) (trusted []stored, err error) {
-	if r.config.NoSnapshots {
-		return nil, nil
-	}
-	err = r.db.View(ctx, func(tx *sqldb.Tx) error {
-		var intact []stored
-		if err := snapshot.Of(tx, []outbox.Stream{stream}, func(s snapshot.Snapshot) error {
-			metadata, unreadable := snapshot.Parse(s.Metadata)
-			nowMapped := slices.ContainsFunc(metadata.Skipped, func(eventType string) bool { return r.folds[eventType].apply != nil })
-			if unreadable == nil && metadata.Intact(s.Payload) && !nowMapped {
-				intact = append(intact, stored{s, metadata})
-			}
-			return nil
-		}); err != nil {
-			return err
-		}
-		for _, s := range intact {
-			ok, err := coversItsVersion(tx, s)
-			if err != nil {
-				return err
-			}
-			if ok {
-				trusted = append(trusted, s)
-			}
-		}
-		return nil
-	})
-	return trusted, err
-}
-
-// coversItsVersion reports whether a snapshot holds no event beyond its version.
-// An unmarked one may have counted only the events that its writer could map, and
-// to read on from it would then apply some twice. It cannot hold an event that
-// was stored after it.
-func coversItsVersion(tx *sqldb.Tx, s stored) (bool, error) {
-	if s.metadata.IsRevision {
-		return true, nil
-	}
-	var head int64
-	var nextPosition sql.NullInt64
-	err := tx.Row(`SELECT version, (SELECT position FROM postrider.messages
-			WHERE tenant = $1 AND stream_type = $2 AND stream_id = $3 AND version > 0 AND version = $4)
-		FROM postrider.streams WHERE tenant = $1 AND stream_type = $2 AND stream_id = $3`,
-		s.Stream.Tenant, s.Stream.Type, s.Stream.ID, s.metadata.Version+1).Scan(&head, &nextPosition)
-	return head == s.metadata.Version || nextPosition.Valid && nextPosition.Int64 > s.Position, err
-}
-
-// restore starts from the first snapshot that read accepts, or returns nil.
+// restore starts from the first snapshot that read accepts, or returns nil. It
+// passes over one whose fold skipped a type that this build maps.
 func (r *Repository[S]) restore(snapshots []stored, read func(stored) (S, error)) *folding[S] {
 	for _, s := range snapshots {
+		if slices.ContainsFunc(s.Skipped, func(eventType string) bool { return r.folds[eventType].apply != nil }) {
+			continue
+		}
 		if state, err := read(s); err == nil {
-			return &folding[S]{state: state, version: s.metadata.Version, skipped: s.metadata.Skipped}
+			return &folding[S]{state: state, version: s.Version, skipped: s.Skipped}
 		}
 	}
 	return nil
@@ -81,11 +39,11 @@ func (r *Repository[S]) restore(snapshots []stored, read func(stored) (S, error)
 var errOtherShape = errors.New("the snapshot is of another type or shape")
 
 func (r *Repository[S]) decode(s stored) (state S, err error) {
-	if s.Type != r.config.SnapshotType || s.metadata.Shape != "" && s.metadata.Shape != r.shape ||
-		!json.Valid(s.Payload) || string(s.Payload) == "null" && s.metadata.Checksum == "" {
+	if s.snapshotType != r.config.SnapshotType || s.Shape != "" && s.Shape != r.shape ||
+		!json.Valid(s.payload) || string(s.payload) == "null" && s.Checksum == "" {
 		return state, errOtherShape
 	}
-	decoder := json.NewDecoder(bytes.NewReader(s.Payload))
+	decoder := json.NewDecoder(bytes.NewReader(s.payload))
 	decoder.DisallowUnknownFields() // all that can be checked of another writer's shape
 	err = decoder.Decode(&state)
 	return state, err
@@ -95,7 +53,7 @@ func (r *Repository[S]) upgrade(s stored) (state S, err error) {
 	if r.config.UpgradeSnapshot == nil {
 		return state, errOtherShape
 	}
-	return r.config.UpgradeSnapshot(s.Type, s.Payload)
+	return r.config.UpgradeSnapshot(s.snapshotType, s.payload)
 }
 
 // encode returns nil for a state that JSON cannot hold, such as one with a NaN or
@@ -122,8 +80,7 @@ func (r *Repository[S]) storeSnapshot(ctx context.Context, tx outbox.Tx, s snaps
 		return err
 	}
 	s.Position = positions[0]
-	if err := r.db.QueryIn(ctx, tx, nil, `DELETE FROM postrider.snapshots
-		WHERE tenant = $1 AND stream_type = $2 AND stream_id = $3 AND version <= $4 AND ($5 OR NOT complete)`,
+	if err := r.db.QueryIn(ctx, tx, nil, `DELETE FROM postrider.snapshots WHERE `+ofStream+` AND version <= $4 AND ($5 OR NOT complete)`,
 		s.Stream.Tenant, s.Stream.Type, s.Stream.ID, metadata.Version, metadata.Complete()); err != nil {
 		return err
 	}
@@ -139,7 +96,7 @@ func (r *Repository[S]) Snapshot(ctx context.Context, tenant, id string) error {
 	}
 	err = r.db.Update(ctx, func(tx *sqldb.Tx) error {
 		var erased int64
-		if err := tx.Row(`SELECT erased FROM postrider.streams WHERE tenant = $1 AND stream_type = $2 AND stream_id = $3 FOR UPDATE`,
+		if err := tx.Row(`SELECT erased FROM postrider.streams WHERE `+ofStream+` FOR UPDATE`,
 			tenant, r.config.StreamType, id).Scan(&erased); err != nil {
 			return err
 		}
