@@ -3,8 +3,11 @@ package main
 import (
 	"bytes"
 	"context"
+	"crypto/rand"
 	"database/sql"
+	"errors"
 	"math"
+	"net/http/httptest"
 	"slices"
 	"strconv"
 	"time"
@@ -15,7 +18,7 @@ import (
 )
 
 func benchHistory(l *lab) {
-	l.atTwoSizes(100_000, []string{"Append, 100 a call", "Export", "Import", "Erase", "Prune", "Backfill"}, func(dialect outbox.Dialect, w workload) []float64 {
+	l.atTwoSizes(100_000, []string{"Append, 100 a call", "Fetch", "Fetch over HTTP", "Export", "Import", "Erase", "Prune", "Backfill"}, func(dialect outbox.Dialect, w workload) []float64 {
 		store, copied := l.backlog(dialect, w), l.newStore(dialect)
 		var file bytes.Buffer
 		counted := func(what string, work func() int64) float64 {
@@ -26,6 +29,8 @@ func benchHistory(l *lab) {
 		}
 		return []float64{
 			l.appendMany(l.newStore(dialect), w.events),
+			counted("events fetched", func() int64 { return l.fetchAll(store) }),
+			counted("events fetched over HTTP", func() int64 { return l.fetchAll(l.overHTTP(store)) }),
 			counted("events exported", func() int64 { return get(archive.Export(l.ctx, store, &file, archive.ExportConfig{})).Events }),
 			counted("events imported", func() int64 { return get(archive.Import(l.ctx, copied, &file, archive.ImportConfig{})).Events }),
 			counted("events erased", func() int64 { return get(archive.EraseTenant(l.ctx, store, "acme", archive.EraseConfig{})).Messages }),
@@ -35,6 +40,28 @@ func benchHistory(l *lab) {
 			counted("rows backfilled", func() int64 { return l.backfill(l.newStore(dialect), w.events) }),
 		}
 	})
+}
+
+// fetchAll reads every stream, as a rebuild does, and counts the events.
+func (l *lab) fetchAll(from outbox.Archive) int64 {
+	c := &checker{}
+	for after := (outbox.Stream{}); ; {
+		var spans []outbox.Span
+		for _, head := range get(from.Heads(l.ctx, outbox.Selection{}, after)) {
+			spans, after = append(spans, outbox.Span{Stream: head.Stream, From: 1}), head.Stream
+		}
+		if len(spans) == 0 {
+			return int64(c.seen())
+		}
+		must(from.Fetch(l.ctx, spans, func(batch []outbox.Message) error { return errors.Join(c.Publish(l.ctx, batch)...) }))
+	}
+}
+
+func (l *lab) overHTTP(store *outbox.Store) outbox.Archive {
+	token, all := rand.Text(), []string{archive.All}
+	server := httptest.NewServer(get(archive.NewHandler(store, archive.HandlerConfig{Grants: []archive.Grant{{Token: token, Tenants: all, StreamTypes: all}}})))
+	l.cleanup(server.Close)
+	return get(archive.NewClient(server.URL, archive.ClientConfig{Token: token}))
 }
 
 func (l *lab) appendTo(store *outbox.Store, stream, events int) {

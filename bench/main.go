@@ -39,7 +39,9 @@ var benchmarks = []benchmark{
 	{"idle", "a relay and a consumer with nothing to do", benchIdle},
 	{"helpdesk", "from a ticket command to its report row", benchHelpdesk},
 	{"trouble", "poison, held messages, gaps, holes and effects, at two sizes", benchTrouble},
-	{"history", "append, export, import, backfill, prune and erase, at two sizes", benchHistory},
+	{"history", "append, fetch, export, import, backfill, prune and erase, at two sizes", benchHistory},
+	{"reports", "the help desk's reporting API, at two sizes", benchReports},
+	{"contract", "contract tests on SQLite, with their delivery matrix", benchContract},
 }
 
 func main() {
