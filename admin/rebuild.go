@@ -87,6 +87,7 @@ func readProjections(tx *sqldb.Tx, database string) (projections []Projection, e
 
 // Rebuild asks a running consumer to rebuild its projections or, with
 // CompareOnly, to reconcile them. It returns at once; [Admin.LatestRebuild] follows the work.
+// A refusal, as for a consumer that is stopped, matches [consumer.ErrCannotRebuild].
 func (a *Admin) Rebuild(ctx context.Context, name string, options consumer.RebuildOptions) (rebuild consumer.Rebuild, err error) {
 	action := Action{Verb: "rebuild"}
 	if options.CompareOnly {

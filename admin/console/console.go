@@ -20,6 +20,7 @@ import (
 	"time"
 
 	"github.com/postrider/postrider/admin"
+	"github.com/postrider/postrider/consumer"
 )
 
 // Config says who may use a console. Set Token, Authenticate or both.
@@ -193,6 +194,8 @@ func statusOf(err error) int {
 		return http.StatusNotFound
 	case errors.Is(err, admin.ErrInvalid):
 		return http.StatusBadRequest
+	case errors.Is(err, consumer.ErrCannotRebuild):
+		return http.StatusConflict
 	}
 	return http.StatusInternalServerError
 }
