@@ -3,12 +3,9 @@ package admin
 import (
 	"cmp"
 	"context"
-	"crypto/sha256"
 	"database/sql"
 	"fmt"
-	"regexp"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/postrider/postrider/internal/sqldb"
@@ -26,68 +23,34 @@ type Cause struct {
 	Error  string    `json:"error,omitempty"`
 	Count  int64     `json:"count"`
 	Oldest time.Time `json:"oldest"`
-
-	errors []string
 }
 
-// Causes groups the chosen messages: dead letters first, and then by size.
-func (a *Admin) Causes(ctx context.Context, filter Filter) ([]Cause, error) {
-	if err := a.checkFilter(ctx, filter); err != nil {
+// IsDead reports whether they are dead letters.
+func (c Cause) IsDead() bool { return c.Reason == ReasonDead || c.Reason == ReasonRejected }
+
+// Causes groups the chosen messages, and returns the first causes: those of dead
+// letters, and then by size. A limit of 0 means 100.
+func (a *Admin) Causes(ctx context.Context, filter Filter, limit int) ([]Cause, error) {
+	limit, err := checkLimit(limit)
+	if err = cmp.Or(err, a.checkFilter(ctx, filter)); err != nil {
 		return nil, err
 	}
-	all := []Cause{}
-	err := a.viewEach(ctx, func(d Database, tx *sqldb.Tx) error {
-		where, err := filter.where(tx)
-		if err != nil {
+	causes := []Cause{}
+	err = a.viewEach(ctx, func(d Database, tx *sqldb.Tx) error {
+		where := filter.where(tx)
+		return tx.Query(func(rows *sql.Rows) error {
+			c := Cause{Database: d.Name}
+			err := rows.Scan(&c.ID, &c.Owner, &c.Reason, &c.Type, &c.Error, &c.Count, stored{&c.Oldest})
+			causes = append(causes, c)
 			return err
-		}
-		causes, err := where.causes(tx)
-		for _, cause := range causes {
-			cause.Database = d.Name
-			all = append(all, *cause)
-		}
-		return err
+		}, fmt.Sprintf(`SELECT cause || '-' || reason, owner, reason, type, error, size, oldest FROM (
+				SELECT count(*) AS size, min(held_at) AS oldest, min(seq) AS example FROM postrider.held WHERE %s
+				GROUP BY owner, cause, reason ORDER BY reason IN ('dead', 'rejected') DESC, size DESC, cause, reason LIMIT $%d
+			) causes JOIN postrider.held ON seq = example`, where.text, len(where.args)+1), append(where.args, limit)...)
 	})
-	rank := func(c Cause) int { return slices.Index(Reasons(), c.Reason) }
-	slices.SortFunc(all, func(x, y Cause) int {
-		return cmp.Or(cmp.Compare(rank(x), rank(y)), cmp.Compare(y.Count, x.Count), cmp.Compare(x.ID, y.ID), cmp.Compare(x.Database, y.Database))
+	rank := map[bool]int{true: -1}
+	slices.SortStableFunc(causes, func(x, y Cause) int {
+		return cmp.Or(cmp.Compare(rank[x.IsDead()], rank[y.IsDead()]), cmp.Compare(y.Count, x.Count), cmp.Compare(x.ID, y.ID))
 	})
-	return all, err
-}
-
-// particulars are the parts of an error that differ from message to message:
-// UUIDs, words with a digit, and quoted text with a digit. Other quoted text
-// usually names a field or a constraint, and so tells causes apart.
-var particulars = regexp.MustCompile(`(?i)[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|"[^"\s]*\d[^"\s]*"|\w*\d\w*`)
-
-func (c condition) causes(tx *sqldb.Tx) (map[string]*Cause, error) {
-	causes := map[string]*Cause{}
-	err := tx.Query(func(rows *sql.Rows) error {
-		var row Cause
-		if err := rows.Scan(&row.Owner, &row.Reason, &row.Type, &row.Error, &row.Count, stored{&row.Oldest}); err != nil {
-			return err
-		}
-		firstLine, _, _ := strings.Cut(row.Error, "\n") // a panic's stack follows
-		row.ID = fmt.Sprintf("%.5x", sha256.Sum256(fmt.Appendf(nil, "%s %s %q %s", row.Owner, row.Reason, row.Type, particulars.ReplaceAllString(firstLine, "#"))))
-		if cause := causes[row.ID]; cause == nil {
-			causes[row.ID] = &row
-		} else {
-			cause.Count += row.Count
-		}
-		causes[row.ID].errors = append(causes[row.ID].errors, row.Error)
-		return nil
-	}, `SELECT owner, reason, type, error, count(*), min(held_at) FROM postrider.held WHERE `+c.text+`
-		GROUP BY owner, reason, type, error ORDER BY min(held_at), error`, c.args...)
-	return causes, err
-}
-
-// andCause narrows the condition to the messages of one cause.
-func (c *condition) andCause(tx *sqldb.Tx, id string) error {
-	causes, err := c.causes(tx)
-	cause := cmp.Or(causes[id], &Cause{})
-	c.and("owner = ?", string(cause.Owner))
-	c.and("reason = ?", string(cause.Reason))
-	c.and("type = ?", cause.Type)
-	c.and("error = ANY(?)", cause.errors)
-	return err
+	return causes[:min(limit, len(causes))], err
 }

@@ -33,7 +33,7 @@ func Example() {
 
 	// An operator finds out why, and has it tried again.
 	ops := must(admin.New(admin.Database{Store: store})).As("on-call")
-	for _, cause := range must(ops.Causes(ctx, admin.Filter{Dead: true})) {
+	for _, cause := range must(ops.Causes(ctx, admin.Filter{Dead: true}, 10)) {
 		retried := must(ops.Retry(ctx, admin.Filter{Cause: cause.ID}, 50))
 		fmt.Printf("%s: %s; retrying %d\n", cause.Owner, cause.Error, retried)
 	}

@@ -119,8 +119,8 @@ func (c *condition) and(test string, arg any) {
 	c.text += " AND " + strings.ReplaceAll(test, "?", fmt.Sprint("$", len(c.args)))
 }
 
-func (f Filter) where(tx *sqldb.Tx) (c condition, err error) {
-	c.text = "true"
+func (f Filter) where(tx *sqldb.Tx) condition {
+	c := condition{text: "true"}
 	for _, test := range [][2]string{{"owner = ?", string(f.Owner)}, {"lane = ?", f.Stream}, {"type = ?", f.Type},
 		{"reason = ?", string(f.Reason)}, {tx.Pick("strpos", "instr") + "(error, ?) > 0", f.Error}} {
 		if test[1] != "" {
@@ -134,9 +134,11 @@ func (f Filter) where(tx *sqldb.Tx) (c condition, err error) {
 		c.text += " AND " + isDead
 	}
 	if f.Cause != "" {
-		err = c.andCause(tx, f.Cause)
+		cause, reason, _ := strings.Cut(f.Cause, "-")
+		c.and("cause = ?", cause)
+		c.and("reason = ?", reason)
 	}
-	return c, err
+	return c
 }
 
 // Held returns a page of held messages, oldest first in each database, and their total.
@@ -164,9 +166,8 @@ func (a *Admin) readHeld(ctx context.Context, filter Filter, page Page, withByte
 		bytes = "envelope, payload"
 	}
 	total, err = a.paged(ctx, page, func(tx *sqldb.Tx) (n int, err error) {
-		if where, err = filter.where(tx); err == nil {
-			err = tx.Row(`SELECT count(*) FROM postrider.held WHERE `+where.text, where.args...).Scan(&n)
-		}
+		where = filter.where(tx)
+		err = tx.Row(`SELECT count(*) FROM postrider.held WHERE `+where.text, where.args...).Scan(&n)
 		return n, err
 	}, func(d Database, tx *sqldb.Tx, page Page) error {
 		return tx.Query(func(rows *sql.Rows) error {
@@ -228,10 +229,7 @@ func (a *Admin) mark(ctx context.Context, filter Filter, action Action, eligible
 		return 0, err
 	}
 	return a.actOnEach(ctx, action, func(tx *sqldb.Tx) (total int64, err error) {
-		where, err := filter.where(tx)
-		if err != nil {
-			return 0, err
-		}
+		where := filter.where(tx)
 		seqs, err := sqldb.Column[int64](tx, `SELECT seq FROM postrider.held WHERE discard = '' AND `+eligible+` AND `+where.text+` ORDER BY seq`, where.args...)
 		if err != nil {
 			return 0, err

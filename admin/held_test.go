@@ -29,10 +29,11 @@ func (w *world) poison() {
 func TestFindingHeldMessages(t *testing.T) {
 	eachWorld(t, func(t *testing.T, w *world) {
 		w.poison()
-		causes := must(w.Causes(t.Context(), admin.Filter{}))
+		causes := must(w.Causes(t.Context(), admin.Filter{}, 0))
 		require.Len(t, causes, 3)
 		assert.Equal(t, "dead 2, dead 1, behind 1", fmt.Sprintf("%s %d, %s %d, %s %d",
 			causes[0].Reason, causes[0].Count, causes[1].Reason, causes[1].Count, causes[2].Reason, causes[2].Count))
+		assert.Equal(t, causes[:2], must(w.Causes(t.Context(), admin.Filter{}, 2)))
 		for _, c := range []struct {
 			filter admin.Filter
 			want   []string
@@ -99,7 +100,7 @@ func TestRetryOneCauseAndDiscardTheOther(t *testing.T) {
 	eachWorld(t, func(t *testing.T, w *world) {
 		w.poison()
 		w.fixed.Store(true)
-		cause := must(w.Causes(t.Context(), admin.Filter{}))[0].ID
+		cause := must(w.Causes(t.Context(), admin.Filter{}, 0))[0].ID
 		assert.EqualValues(t, 2, must(w.Retry(t.Context(), admin.Filter{Cause: cause}, 0)))
 		w.settle()
 		assert.ElementsMatch(t, []string{"d1", "d2"}, w.applied)

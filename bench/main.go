@@ -42,6 +42,7 @@ var benchmarks = []benchmark{
 	{"history", "append, fetch, export, import, backfill, prune and erase, at two sizes", benchHistory},
 	{"reports", "the help desk's reporting API, at two sizes", benchReports},
 	{"contract", "contract tests on SQLite, with their delivery matrix", benchContract},
+	{"operator", "the console's pages and postrider's commands, on a long log with much held", benchOperator},
 }
 
 func main() {

@@ -94,18 +94,17 @@ func loadCauses(ctx context.Context, ops *admin.Admin, query url.Values) (any, e
 	const most = 100
 	var data struct {
 		Dead, Waiting []admin.Cause
-		Omitted       int
+		More          bool
 	}
-	causes, err := ops.Causes(ctx, heldFilter(query))
-	for _, cause := range causes {
-		group := &data.Waiting
-		if cause.Reason == admin.ReasonDead || cause.Reason == admin.ReasonRejected {
-			group = &data.Dead
-		}
-		if len(*group) < most {
-			*group = append(*group, cause)
-		} else {
-			data.Omitted++
+	causes, err := ops.Causes(ctx, heldFilter(query), most+1)
+	for i, cause := range causes {
+		switch {
+		case i == most:
+			data.More = true
+		case cause.IsDead():
+			data.Dead = append(data.Dead, cause)
+		default:
+			data.Waiting = append(data.Waiting, cause)
 		}
 	}
 	return data, err

@@ -167,6 +167,20 @@ func TestLongListsArePaged(t *testing.T) {
 	})
 }
 
+func TestTheLargestCausesOfDeadLettersComeFirst(t *testing.T) {
+	eachWorld(t, func(t *testing.T, w *world) {
+		for i := range 100 {
+			testdb.Append(t, w.Store, order(fmt.Sprint(i+1)), event("", "rare "+strings.Repeat("x", i)), event("", ""))
+		}
+		testdb.Append(t, w.Store, order("a"), event("", "1 over the limit"))
+		testdb.Append(t, w.Store, order("b"), event("", "2 over the limit"))
+		require.Nil(t, w.consumer.Publish(t.Context(), testdb.ReadAll(t, w.Store)))
+		dead := w.operator(console.Config{}).get("dead")
+		assert.Regexp(t, "Oldest order.changed . over the limit consumer:billing 2 .* Further causes are not shown", dead.text())
+		assert.Len(t, dead.find(checkboxes), 100, "the 100 messages behind them are one larger cause")
+	})
+}
+
 func TestARebuildFromComparisonToCutover(t *testing.T) {
 	eachWorld(t, func(t *testing.T, w *world) {
 		w.fixed.Store(true)
@@ -176,7 +190,12 @@ func TestARebuildFromComparisonToCutover(t *testing.T) {
 		w.exec(`UPDATE orders SET changes = 7 WHERE id = '1'`)
 		w.exec(`DELETE FROM orders WHERE id = '2'`)
 		v := w.operator(console.Config{})
-		assert.Contains(t, v.post("rebuilds", "reconcile", "", "consumer=billing").text(), "none of its processes is running")
+		refused := func(do, why string) {
+			a := v.post("rebuilds", do, "", "consumer=billing")
+			assert.Equal(t, http.StatusConflict, a.status)
+			assert.Contains(t, a.text(), why)
+		}
+		refused("rebuild", "none of its processes is running")
 		w.run()
 		testdb.WaitFor(t, "the consumer", func() bool { return v.post("rebuilds", "reconcile", "", "consumer=billing").status == http.StatusOK })
 		step := func(do, until string) {
@@ -186,6 +205,7 @@ func TestARebuildFromComparisonToCutover(t *testing.T) {
 		}
 		step("reconcile", "Compared only, and found 2 differing rows.")
 		step("rebuild", "Nothing has changed yet.")
+		refused("reconcile", "let it end or cancel it")
 		step("cancel-rebuild", "cancelled")
 		step("rebuild", "Nothing has changed yet.")
 		text := v.get("rebuilds").text()

@@ -21,7 +21,7 @@ func heldCommand(a *app) *cobra.Command {
 		Example: `  postrider held causes
   postrider held list --dead --consumer reporting
   postrider held show 0199b5c2-7d1e-7c3a-9f40-52a1c0de4b11
-  postrider held retry --cause 3fa94c01be --rate 50`,
+  postrider held retry --cause 3fa94c01be-dead --rate 50`,
 	}
 	cmd.AddCommand(heldListCommand(a), heldCausesCommand(a), heldShowCommand(a), heldRetryCommand(a), heldDiscardCommand(a))
 	return cmd
@@ -117,14 +117,18 @@ func heldState(h admin.Held) string {
 
 func heldCausesCommand(a *app) *cobra.Command {
 	var f heldFlags
+	var limit int
 	cmd := &cobra.Command{
 		Use:   "causes",
 		Short: "Group held messages by cause, dead letters first",
 		Args:  cobra.NoArgs,
 		RunE: a.withAdmin(func(cmd *cobra.Command, _ []string, ops *admin.Admin) error {
-			causes, err := ops.Causes(cmd.Context(), f.filter())
+			causes, err := ops.Causes(cmd.Context(), f.filter(), limit)
 			if err != nil {
 				return err
+			}
+			if !a.json && len(causes) > 0 && len(causes) == limit {
+				defer cmd.PrintErrf("Showing the first %d. For any others, raise --limit.\n", limit)
 			}
 			return printList(a, cmd, map[string]any{"causes": causes}, causes, "No held message matches.",
 				"CAUSE,OWNER,STATE,TYPE,COUNT,SINCE,ERROR", func(c admin.Cause) []any {
@@ -133,6 +137,7 @@ func heldCausesCommand(a *app) *cobra.Command {
 		}),
 	}
 	f.add(a, cmd)
+	cmd.Flags().IntVar(&limit, "limit", 100, "most rows to print")
 	return cmd
 }
 

@@ -69,7 +69,7 @@ func TestFindAndFixAPoisonMessageAndAGap(t *testing.T) {
 		assert.Contains(t, r.stdout, "consumer:billing has dead letters: 1")
 		assert.Contains(t, r.stdout, "consumer:billing has had a gap")
 
-		cause := regexp.MustCompile(`(\w+) +consumer:billing +dead +order.changed +1 .* no price list for 1`).FindStringSubmatch(succeed(t, "held", "causes"))
+		cause := regexp.MustCompile(`(\S+) +consumer:billing +dead +order.changed +1 .* no price list for 1`).FindStringSubmatch(succeed(t, "held", "causes"))
 		require.NotNil(t, cause)
 		assert.Regexp(t, `poison +acme/order/p1 +1 +order.changed +dead`, succeed(t, "held", "list", "--cause", cause[1]))
 		assert.Contains(t, run(t, "held", "list", "--limit=2").stderr, "Showing 2 of 3. For the next page, add --offset 2.")

@@ -7,3 +7,6 @@ CREATE TABLE postrider.actions (
     reason  TEXT NOT NULL,
     count   INTEGER NOT NULL
 );
+
+-- Operators count and group held messages from this alone. PostgreSQL scans the table fast enough.
+CREATE INDEX postrider.held_causes ON postrider.held (owner, cause, reason, discard, held_at);
