@@ -12,12 +12,19 @@ func unreachableCopies(ctx context.Context, db sqldb.DB, config EraseConfig) ([]
 	var copies []string
 	err := db.View(ctx, func(tx *sqldb.Tx) (err error) {
 		copies, err = sqldb.Column[string](tx, `
-			SELECT 'route ' || name || ': what it has sent, in its broker or sink, and in consumers until they get the tombstone' FROM postrider.routes
+			SELECT 'route ' || name || ': what it has sent, in a broker or sink outside this database, and in consumers until they get the tombstone' FROM postrider.routes
 			UNION ALL SELECT 'consumer ' || name || ': its rows until it applies the tombstone, and whatever its handlers wrote or sent' FROM postrider.consumers
-			UNION ALL SELECT owner || ' holds ' || count(*) || ' messages whose envelope is unreadable, and so of no known stream'
-				FROM postrider.held WHERE version = 0 AND envelope LIKE '%"defect":%' GROUP BY owner`+tx.Pick(`
-			UNION ALL SELECT 'the SQL topic in table ' || tablename FROM pg_tables
-				WHERE tablename LIKE 'watermill\_%' AND tablename NOT LIKE 'watermill\_offsets\_%'`, "")+` ORDER BY 1`)
+			UNION ALL SELECT owner || ' holds ' || count(*) || ' messages whose envelope is unreadable and names nothing that is erased'
+				FROM postrider.held WHERE `+isUnreadable+` GROUP BY owner ORDER BY 1`)
+		if err != nil {
+			return err
+		}
+		tables, err := topicTables(tx)
+		for _, table := range tables {
+			if !table.mayBlank {
+				copies = append(copies, "the SQL topic in table "+table.name+", which is not in Watermill's format, or on which this user lacks SELECT and UPDATE")
+			}
+		}
 		return err
 	})
 	if err != nil {

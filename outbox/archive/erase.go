@@ -3,10 +3,9 @@ package archive
 import (
 	"context"
 	"database/sql"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"maps"
+	"math"
 	"slices"
 	"time"
 
@@ -40,9 +39,10 @@ type Erasure struct {
 
 const eraseBatch = 200
 
-// EraseStreams removes the payloads and headers of streams from the log and from
-// held messages, and deletes their snapshots. Each message keeps its id, type
-// and version. A tombstone at the stream's next version tells consumers.
+// EraseStreams removes the payloads and headers of streams from the log, from held
+// messages and from the SQL topics in the same database, and deletes their
+// snapshots. Each message keeps its id, type and version. A tombstone at the
+// stream's next version tells consumers.
 //
 // It commits in batches. After an error, call it again: that repeats nothing.
 func EraseStreams(ctx context.Context, store *outbox.Store, streams []outbox.Stream, config EraseConfig) (Erasure, error) {
@@ -51,8 +51,8 @@ func EraseStreams(ctx context.Context, store *outbox.Store, streams []outbox.Str
 }
 
 // EraseTenant is [EraseStreams] for all of a tenant's streams, and also erases its
-// messages that have no stream. Stop the tenant's writers first. From then on, no
-// import or backfill takes in what the tenant had before.
+// messages that have no stream, for which a tombstone with no stream stands. Stop the
+// tenant's writers first. From then on, no import or backfill takes in what it had before.
 func EraseTenant(ctx context.Context, store *outbox.Store, tenant string, config EraseConfig) (Erasure, error) {
 	e := eraser{store: store, db: sqldb.Of(store).WithTimeout(0), config: config}
 	return e.finish(ctx, e.eraseTenant(ctx, tenant))
@@ -66,8 +66,16 @@ type eraser struct {
 }
 
 func (e *eraser) finish(ctx context.Context, err error) (Erasure, error) {
+	var late []string
+	if err == nil {
+		late, err = awaitRoutes(ctx, e.db)
+	}
+	if err == nil {
+		err = yielding(ctx, e.db, "", func(tx *sqldb.Tx, _ int) error { return blankStrays(ctx, tx) })
+	}
 	if err == nil {
 		e.Unreachable, err = unreachableCopies(ctx, e.db, e.config)
+		e.Unreachable = append(late, e.Unreachable...)
 	}
 	if err != nil {
 		return e.Erasure, fmt.Errorf("archive: erase: %w", err)
@@ -80,8 +88,9 @@ func (e *eraser) eraseTenant(ctx context.Context, tenant string) error {
 		return errors.New("the tenant is empty")
 	}
 	// The lock waits for the imports and backfills that have looked at the table.
+	// The time is rounded up, because SQLite's clock counts whole milliseconds.
 	err := yielding(ctx, e.db, `LOCK TABLE postrider.erased_tenants`, func(tx *sqldb.Tx, _ int) error {
-		_, err := tx.Exec(`INSERT INTO postrider.erased_tenants VALUES ($1, {now})
+		_, err := tx.Exec(`INSERT INTO postrider.erased_tenants VALUES ($1, {now} + 1000)
 			ON CONFLICT (tenant) DO UPDATE SET erased_at = excluded.erased_at`, tenant)
 		return err
 	})
@@ -185,97 +194,40 @@ func (e *eraser) appendTombstones(ctx context.Context, tx *sqldb.Tx, streams []o
 			tombstones[stream] = []outbox.Raw{{}}
 		}
 		for _, tombstone := range tombstones[stream] {
-			tombstone.Type = outbox.TombstoneType
-			m, err := e.store.NewMessage(stream, tombstone)
-			if err != nil {
+			if last[stream], err = e.addTombstone(w, stream, tombstone); err != nil {
 				return nil, err
 			}
-			m.Erased = true
-			last[stream] = w.add(m)
 		}
 	}
 	return last, w.flush(ctx)
 }
 
-func versionSet(versions map[outbox.Stream]int64) *sqldb.Set {
-	set := newStreamSet("high bigint")
-	for _, s := range slices.SortedFunc(maps.Keys(versions), outbox.Stream.Compare) {
-		set.Add(s.Tenant, s.Type, s.ID, versions[s])
-	}
-	return set
-}
-
-// blankMessages takes an empty payload as $1.
-const blankMessages = `UPDATE postrider.messages SET payload = $1, headers = '', flags = flags | 2 WHERE flags & 2 = 0 AND `
-
-// among is a condition on position that PostgreSQL cannot turn into a scan of the table.
-func among(tx *sqldb.Tx, query string) string {
-	return tx.Pick(`position = ANY(ARRAY(`+query+`))`, `position IN (`+query+`)`)
-}
-
-// blank removes each stream's content up to a version from every table that has any.
-func blank(tx *sqldb.Tx, last map[outbox.Stream]int64) (messages int64, err error) {
-	upTo := func(table string) string {
-		return among(tx, `SELECT t.position FROM `+tx.Probe(table, sameStream+` AND t.version > 0 AND t.version <= s.high`))
-	}
-	if messages, err = tx.Exec(blankMessages+upTo("postrider.messages"), []byte{}, versionSet(last)); err != nil {
-		return 0, err
-	}
-	if _, err := tx.Exec(`DELETE FROM postrider.snapshots WHERE `+upTo("postrider.snapshots"), versionSet(last)); err != nil {
-		return 0, err
-	}
-	var tombstones []*outbox.Message
-	for stream, version := range last {
-		tombstones = append(tombstones, &outbox.Message{Stream: stream, Version: version, Topic: stream.Type, OccurredAt: time.Now()})
-	}
-	return messages, blankHeld(tx, tombstones)
-}
-
-// blankQuotes clears the texts that may quote any message. A route that is still
-// stuck says why again.
-func blankQuotes(tx *sqldb.Tx) error {
-	const note = "its text was removed by an erasure"
-	if _, err := tx.Exec(`UPDATE postrider.routes SET error = $1 WHERE error NOT IN ('', $1)`, note); err != nil {
-		return err
-	}
-	_, err := tx.Exec(`UPDATE postrider.rebuilds SET examples = '', error = CASE error WHEN '' THEN '' ELSE $1 END
-		WHERE examples <> '' OR error NOT IN ('', $1)`, note)
-	return err
-}
-
-func blankHeld(tx *sqldb.Tx, tombstones []*outbox.Message) error {
-	// The recursion steps through the index from one owner to the next.
-	owners, err := sqldb.Column[held.Owner](tx, `WITH RECURSIVE owners(name) AS (
-			SELECT min(owner) FROM postrider.held
-			UNION ALL SELECT (SELECT min(owner) FROM postrider.held WHERE owner > name) FROM owners WHERE name IS NOT NULL
-		) SELECT name FROM owners WHERE name IS NOT NULL`)
-	if err != nil {
-		return err
-	}
-	var lanes []string
-	for _, m := range tombstones {
-		lanes = append(lanes, held.Lane(m))
-	}
-	for _, owner := range owners {
-		if err := owner.Erase(tx, tombstones); err != nil {
-			return err
-		}
-		if _, err := owner.Wake(tx, lanes); err != nil {
-			return err
-		}
-	}
-	return blankQuotes(tx)
-}
-
-// eraseUnordered has no index to use, so it takes the log a stretch at a time.
+// eraseUnordered has no index to use, so it takes the log a stretch at a time. The
+// tenant gets one tombstone on each topic of these messages, with the first of them.
 func (e *eraser) eraseUnordered(ctx context.Context, tenant string) error {
 	const stretch = 20_000
+	const within = `position BETWEEN $2 AND $3 AND version = 0 AND tenant = $4`
+	var told []string
 	for from := (sql.NullInt64{Valid: true}); from.Valid; {
 		var blanked int64
+		var topics []string
 		var next sql.NullInt64
 		err := yielding(ctx, e.db, "", func(tx *sqldb.Tx, _ int) (err error) {
-			if blanked, err = tx.Exec(blankMessages+`position BETWEEN $2 AND $3 AND version = 0 AND tenant = $4`,
-				[]byte{}, from.Int64, from.Int64+stretch, tenant); err != nil {
+			if topics, err = sqldb.Column[string](tx, `SELECT DISTINCT coalesce(nullif(topic, ''), type) FROM postrider.messages
+				WHERE flags & 2 = 0 AND NOT (coalesce(nullif(topic, ''), type) = ANY($1)) AND `+within+` ORDER BY 1`,
+				told, from.Int64, from.Int64+stretch, tenant); err != nil {
+				return err
+			}
+			w := &writer{tx: tx}
+			for _, topic := range topics {
+				if _, err := e.addTombstone(w, outbox.Stream{Tenant: tenant}, outbox.Raw{Topic: topic}); err != nil {
+					return err
+				}
+			}
+			if err := w.flush(ctx); err != nil {
+				return err
+			}
+			if blanked, err = tx.Exec(blankMessages+within, []byte{}, from.Int64, from.Int64+stretch, tenant); err != nil {
 				return err
 			}
 			return tx.Row(`SELECT min(position) FROM postrider.messages WHERE position > $1`, from.Int64+stretch).Scan(&next)
@@ -283,24 +235,20 @@ func (e *eraser) eraseUnordered(ctx context.Context, tenant string) error {
 		if err != nil {
 			return err
 		}
-		from, e.Messages = next, e.Messages+blanked
+		from, told, e.Messages = next, append(told, topics...), e.Messages+blanked
 	}
+	forAllTime := &outbox.Message{Stream: outbox.Stream{Tenant: tenant}, OccurredAt: time.UnixMicro(math.MaxInt64)}
 	return yielding(ctx, e.db, "", func(tx *sqldb.Tx, _ int) error {
-		var tombstones []*outbox.Message
-		if err := tx.Query(func(rows *sql.Rows) error {
-			var m outbox.Message
-			var id string
-			var envelope []byte
-			if err := errors.Join(rows.Scan(&id, &envelope), json.Unmarshal(envelope, &m)); err != nil {
-				return err
-			}
-			if m.ID = id; m.Stream.Tenant == tenant {
-				tombstones = append(tombstones, &m)
-			}
-			return nil
-		}, `SELECT id, envelope FROM postrider.held WHERE version = 0`); err != nil {
-			return err
-		}
-		return blankHeld(tx, tombstones)
+		return blankByOwner(tx, func(owner held.Owner) ([]string, error) { return owner.EraseLoose(tx, forAllTime) })
 	})
+}
+
+func (e *eraser) addTombstone(w *writer, stream outbox.Stream, tombstone outbox.Raw) (version int64, err error) {
+	tombstone.Type = outbox.TombstoneType
+	m, err := e.store.NewMessage(stream, tombstone)
+	if err != nil {
+		return 0, err
+	}
+	m.Erased = true
+	return w.add(m), nil
 }

@@ -6,6 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
+	"maps"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -14,7 +17,9 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/postrider/postrider/consumer"
 	"github.com/postrider/postrider/internal/testdb"
+	"github.com/postrider/postrider/internal/wire"
 	"github.com/postrider/postrider/outbox"
 	"github.com/postrider/postrider/outbox/aggregate"
 	"github.com/postrider/postrider/outbox/archive"
@@ -281,6 +286,79 @@ func TestATenantsErasureTravelsToEveryTopicAndToMessagesWithNoStream(t *testing.
 		require.NoError(t, err)
 		importText(t, replica, exportAll(t, store))
 		require.NotContains(t, contents(t, replica), secret)
-		require.Subset(t, versions(drain(t, replica, "r")), []int64{3, 4})
+		sent := drain(t, replica, "r")
+		require.Subset(t, versions(sent), []int64{3, 4})
+		require.Len(t, tenantTombstones(sent), 1)
+	})
+}
+
+// tenantTombstones returns the tenant and topic of each.
+func tenantTombstones(messages []outbox.Message) (found []string) {
+	for _, m := range messages {
+		if m.Erased && m.Type == outbox.TombstoneType && !m.HasStream() {
+			found = append(found, m.Stream.Tenant+" "+m.Topic)
+		}
+	}
+	return found
+}
+
+// refusing returns a consumer that keeps every note as a dead letter.
+func refusing(t *testing.T, store *outbox.Store) *consumer.Consumer {
+	c, err := consumer.New(store, consumer.Config{Name: "c", Logger: slog.New(slog.DiscardHandler), Handlers: []consumer.Handler{
+		consumer.HandleRaw("noted", func(context.Context, *consumer.Tx, outbox.Message) error {
+			return outbox.Permanent(errors.New("refused"))
+		}),
+	}})
+	require.NoError(t, err)
+	require.NoError(t, c.Migrate(t.Context()))
+	return c
+}
+
+func TestATenantsTombstoneReachesAConsumerInAnotherDatabase(t *testing.T) {
+	testdb.EachURL(t, func(t *testing.T, newURL func() string) {
+		store, elsewhere := testdb.Open(t, newURL()), testdb.Open(t, newURL())
+		audited := note(secret)
+		audited.Topic = "audit"
+		appendUnordered(t, store, "acme", note(secret), note(secret), audited)
+		appendUnordered(t, store, "globex", note("kept"))
+		c := refusing(t, elsewhere)
+		drainTo(t, store, "r", c)
+		require.Contains(t, contents(t, elsewhere), secret)
+
+		for range 2 {
+			_, err := archive.EraseTenant(t.Context(), store, "acme", archive.EraseConfig{})
+			require.NoError(t, err)
+			require.Equal(t, []string{"acme audit", "acme noted"}, tenantTombstones(testdb.ReadAll(t, store)))
+		}
+		drainTo(t, store, "r", c)
+		require.NotContains(t, contents(t, elsewhere), secret)
+		require.Contains(t, contents(t, elsewhere), "kept")
+	})
+}
+
+func TestAnErasureBlanksUnreadableMessagesThatNameWhatItErased(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, store *outbox.Store) {
+		spaced := outbox.Stream{Tenant: "acme", Type: "order", ID: "no 1"}
+		testdb.Append(t, store, spaced, note(secret))
+		testdb.Append(t, store, order("acme", 2), note("kept"))
+		sent := testdb.ReadAll(t, store)
+		damaged := func(m outbox.Message, lost ...string) outbox.Message {
+			headers := map[string]string{}
+			wire.HTTP.Encode(&m, func(name, value string) { headers[name] = value })
+			maps.DeleteFunc(headers, func(name, _ string) bool { return slices.Contains(lost, name) })
+			return wire.Decode(m.Topic, maps.All(headers), m.Payload)
+		}
+		invalid := sent[0]
+		invalid.Version = -1
+		c := refusing(t, store)
+		require.NoError(t, errors.Join(c.Publish(t.Context(), []outbox.Message{
+			damaged(sent[0], "ce-id"), damaged(sent[0], "ce-subject"), invalid, damaged(sent[1], "ce-id"), damaged(sent[1], "ce-subject"),
+		})...))
+
+		done := erase(t, store, spaced)
+		require.NotContains(t, contents(t, store), secret)
+		require.Contains(t, strings.Join(done.Unreachable, "\n"), "consumer:c holds 2 messages whose envelope is unreadable")
+		require.NoError(t, c.Drain(t.Context()))
+		require.Equal(t, slices.Repeat([]string{string(sent[1].Payload)}, 2), column[string](t, store, `SELECT payload FROM postrider.held`))
 	})
 }

@@ -118,6 +118,7 @@ func scanLine(rows *sql.Rows) (l line, err error) {
 	err = rows.Scan(&m.Position, &m.Stream.Tenant, &m.Stream.Type, &m.Stream.ID, &m.Version, &m.Type, &m.Payload,
 		&l.Kind, &at, &object, &flags, &m.ID, &m.Topic, &m.Key, &m.ContentType)
 	m.OccurredAt, m.Baseline, m.Erased = sqldb.Time(at), flags&sqldb.FlagBaseline != 0, flags&sqldb.FlagErased != 0
+	m.Imported = flags&sqldb.FlagImported != 0
 	if l.Kind == kindSnapshot {
 		l.Metadata = object
 		return l, err

@@ -52,12 +52,15 @@ const importLock = "import"
 // Each event must be its stream's next version, or identical to one that the
 // store has. It runs in one transaction: after an error, nothing is imported.
 func Import(ctx context.Context, store *outbox.Store, r io.Reader, config ImportConfig) (Imported, error) {
-	im := importer{config: config, erasedInFile: map[outbox.Stream]int64{}}
+	im := importer{config: config, erasedInFile: map[outbox.Stream]int64{}, mustHear: map[string]bool{}}
 	err := sqldb.Of(store).WithTimeout(0).Update(ctx, func(tx *sqldb.Tx) error {
 		if err := errors.Join(tx.Guard(0), tx.Lock(importLock)); err != nil {
 			return err
 		}
-		return readLines(store, r, func(lines []line) error { return im.importBatch(ctx, tx, lines) })
+		if err := readLines(store, r, func(lines []line) error { return im.importBatch(ctx, tx, lines) }); err != nil || !im.spread {
+			return err
+		}
+		return blankStrays(ctx, tx)
 	})
 	if err != nil {
 		return Imported{}, fmt.Errorf("archive: nothing was imported: %w", err)
@@ -105,6 +108,9 @@ type importer struct {
 	config ImportConfig
 	// erasedInFile is how far the file's writer knew each stream to be erased.
 	erasedInFile map[outbox.Stream]int64
+	// mustHear has the tenants of relayed messages with no stream that the file has erased.
+	mustHear map[string]bool
+	spread   bool // an erasure in the file has reached the store
 
 	// What the store has that bears on the current batch, with the batch's own additions.
 	*writer
@@ -141,6 +147,7 @@ func (im *importer) importBatch(ctx context.Context, tx *sqldb.Tx, lines []line)
 // spreadErasures makes the batch's erasures reach what the store had. Consumers
 // that were sent some of a stream must hear of it, so its tombstones are relayed.
 func (im *importer) spreadErasures(tx *sqldb.Tx) error {
+	im.spread = im.spread || len(im.newlyErased)+len(im.newlyErasedIDs) > 0
 	if len(im.newlyErasedIDs) > 0 {
 		var known []*outbox.Message
 		for _, id := range im.newlyErasedIDs {
@@ -205,8 +212,9 @@ func (im *importer) takeEvent(l *line, h *head) error {
 		if field := l.differsFrom(known); field != "" {
 			return fmt.Errorf("the store has event %q with a different %s", m.ID, field)
 		}
-		if m.Erased && !known.Erased && !m.HasStream() { // no tombstone will follow
+		if m.Erased && !known.Erased && !m.HasStream() {
 			im.newlyErasedIDs = append(im.newlyErasedIDs, m.ID)
+			im.mustHear[m.Stream.Tenant] = im.mustHear[m.Stream.Tenant] || !known.Imported
 		}
 		im.leaveOut(known.Erased && !m.Erased)
 		return nil
@@ -231,7 +239,8 @@ func (im *importer) takeEvent(l *line, h *head) error {
 			im.newlyErased[m.Stream] = m.Version
 		}
 	}
-	m.Imported, im.events[m.ID] = !im.config.Relay, m
+	awaited := m.Type == outbox.TombstoneType && !m.HasStream() && im.mustHear[m.Stream.Tenant]
+	m.Imported, im.events[m.ID] = !im.config.Relay && !awaited, m
 	im.add(*m)
 	im.Events++
 	return nil
