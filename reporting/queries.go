@@ -63,10 +63,15 @@ func (r *Reports) Tickets(ctx context.Context, tenant string, filter Filter) (Pa
 	case err != nil || afterID == "" || afterTime.Year() < 1 || afterTime.Year() > 9999:
 		return Page{}, fmt.Errorf(`%w: after must be the "next" of an earlier page`, ErrInvalid)
 	}
-	found, err := r.summaries(ctx, `tenant = $1 AND (opened_at, ticket_id) < ($2, $3)
-		AND $4 IN ('', status) AND $5 IN ('', assignee) AND $6 IN ('', priority)
-		ORDER BY opened_at DESC, ticket_id DESC LIMIT $7`,
-		tenant, afterTime, afterID, filter.Status, filter.Assignee, filter.Priority, limit+1)
+	// Only the filters that are set are named, so that the database can use their index.
+	where, args := `tenant = $1 AND (opened_at, ticket_id) < ($2, $3)`, []any{tenant, afterTime, afterID, limit + 1}
+	for _, f := range [][2]string{{"status", filter.Status}, {"assignee", filter.Assignee}, {"priority", filter.Priority}} {
+		if f[1] != "" {
+			args = append(args, f[1])
+			where += fmt.Sprintf(" AND %s = $%d", f[0], len(args))
+		}
+	}
+	found, err := r.summaries(ctx, where+` ORDER BY opened_at DESC, ticket_id DESC LIMIT $4`, args...)
 	if len(found) <= limit {
 		return Page{Tickets: found}, err
 	}
