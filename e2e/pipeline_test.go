@@ -2,6 +2,7 @@ package e2e_test
 
 import (
 	"net/http"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -97,4 +98,30 @@ func TestReportingRepairsWhatTheBrokerNeverHad(t *testing.T) {
 			require.Equal(t, 1, client.Check(t))
 		})
 	}
+}
+
+func TestServicesWaitForADatabaseThatIsDown(t *testing.T) {
+	server := testdb.OwnServer(t, "fsync=off")
+	database := server.URL("postgres")
+	desk := e2e.Helpdesk{
+		Tickets:   e2e.StartService(t, "helpdesk", "tickets", "--db", database),
+		Reporting: e2e.StartService(t, "helpdesk", "reporting", "--db", database, "--outbox", database),
+	}
+	services := []e2e.Service{desk.Tickets, desk.Reporting}
+	for _, service := range services {
+		service.Stop()
+	}
+	server.Stop()
+	for _, service := range services {
+		service.Start()
+		service.WaitUntil("it to wait", func() bool { return strings.Contains(service.Output(), "waiting for the database") })
+	}
+	desk.Tickets.Stop() // which is no failure
+	desk.Tickets.Start()
+	require.NoError(t, server.Start())
+	for _, service := range services {
+		service.WaitReady(service.Address)
+	}
+	require.NoError(t, desk.Client("acme").Drive(t.Context(), 3))
+	require.Equal(t, 3, desk.Client("acme").Check(t))
 }

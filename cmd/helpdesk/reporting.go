@@ -84,7 +84,7 @@ func (s *reportingService) run(ctx context.Context, db *cli.Database) error {
 
 	reports, err := reporting.New(store, config)
 	if err == nil {
-		err = reports.Migrate(ctx)
+		err = migrateWhenUp(ctx, reports.Migrate)
 	}
 	if err != nil {
 		return fmt.Errorf("the reporting database: %w", err)

@@ -6,6 +6,7 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"net"
 	"net/http"
@@ -19,6 +20,7 @@ import (
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/postrider/postrider/internal/cli"
+	"github.com/postrider/postrider/internal/retry"
 	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/internal/telemetry/export"
 	"github.com/postrider/postrider/outbox"
@@ -98,6 +100,21 @@ func ping(ctx context.Context, store *outbox.Store) error {
 	defer cancel()
 	// Unlike a ping, a transaction ends with its context even if the network has gone silent.
 	return sqldb.Of(store).View(ctx, func(*sqldb.Tx) error { return nil })
+}
+
+// migrateWhenUp waits for a database that is down or starting, but not for one that
+// refuses. It is no failure if ctx ends first.
+func migrateWhenUp(ctx context.Context, migrate func(context.Context) error) error {
+	for failures := 1; ctx.Err() == nil; failures++ {
+		err := migrate(ctx)
+		_, unreachable := errors.AsType[*net.OpError](err)
+		if !unreachable && !sqldb.IsUnavailable(err) && !errors.Is(err, io.EOF) && ctx.Err() == nil {
+			return err
+		}
+		slog.Warn("waiting for the database", "error", err)
+		retry.Sleep(ctx, retry.Outage.Delay(failures, nil))
+	}
+	return nil
 }
 
 // serve adds metrics and traces to the routes, and serves them until ctx ends.

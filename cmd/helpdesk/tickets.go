@@ -42,7 +42,7 @@ func ticketsCommand(db *cli.Database) *cobra.Command {
 				}
 				routes.Handle("/archive/", history)
 			}
-			if err := repository.Migrate(cmd.Context()); err != nil {
+			if err := migrateWhenUp(cmd.Context(), repository.Migrate); err != nil {
 				return err
 			}
 			return web.serve(cmd.Context(), cmd.Name(), routes)
