@@ -102,7 +102,7 @@ type stubbornArchive struct {
 
 func (a *stubbornArchive) Fetch(ctx context.Context, spans []outbox.Span, each func([]outbox.Message) error) error {
 	if slices.Contains(spans, outbox.Span{Stream: a.lost, From: 2, To: 2}) {
-		actions, err := a.ops.Actions(ctx, admin.MaxLimit)
+		actions, err := a.ops.Actions(ctx, 1000)
 		if !slices.ContainsFunc(actions, func(act admin.Action) bool { return strings.Contains(act.Verb, "gap") && act.At.After(a.since) }) {
 			return cmp.Or(err, errors.New("the archive timed out (planted by the demo)"))
 		}
