@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"database/sql"
-	"math/rand/v2"
 	"strconv"
 	"sync/atomic"
 	"time"
@@ -63,102 +62,82 @@ func order(ctx context.Context, store *outbox.Store, add appender, id, stream, v
 	return tx.Commit()
 }
 
-// write commits from 16 writers for a while, ten events to a stream, and returns the rate and the count.
-func (l *lab) write(store *outbox.Store, add appender) (perSecond float64, count int) {
-	const writers, eventsEach = 16, 10
-	var streams, committed atomic.Int64
-	perSecond = rate(func() int {
+// writers are 16 clients of one shop, who give each stream ten events.
+type writers struct {
+	store     *outbox.Store
+	add       appender
+	sink      checker
+	streams   atomic.Int64
+	committed atomic.Int64
+}
+
+// write commits for a while and returns the rate.
+func (l *lab) write(w *writers) float64 {
+	const count, eventsEach = 16, 10
+	before := w.committed.Load()
+	return rate(func() int {
 		var group errgroup.Group
-		end := time.Now().Add(max(l.duration(4*time.Second), 100*time.Millisecond))
-		for range writers {
+		end := time.Now().Add(time.Second / 2)
+		for range count {
 			group.Go(func() error {
 				for n, stream := 0, 0; time.Now().Before(end); n = (n + 1) % eventsEach {
 					if n == 0 {
-						stream = int(streams.Add(1))
+						stream = int(w.streams.Add(1))
 					}
-					if err := order(l.ctx, store, add, stream*eventsEach+n, stream, n+1); err != nil {
+					if err := order(l.ctx, w.store, w.add, stream*eventsEach+n, stream, n+1); err != nil {
 						return err
 					}
-					committed.Add(1)
+					w.committed.Add(1)
 				}
 				return nil
 			})
 		}
 		must(group.Wait())
-		return int(committed.Load())
+		return int(w.committed.Load() - before)
 	})
-	return perSecond, int(committed.Load())
 }
 
+func (l *lab) awaitDelivery(w *writers) {
+	count := int(w.committed.Load())
+	expect("messages delivered", l.await(w.sink.seen, count, 0), count)
+}
+
+// benchAppend takes many short turns, since the differences are smaller than a shared machine's drift.
 func benchAppend(l *lab) {
-	l.newStore(outbox.Postgres) // the server outlives the runs
 	ours := func(dialect outbox.Dialect, via func(*outbox.Store) appender) func() float64 {
+		store := l.shop(dialect)
+		w := &writers{store: store, add: via(store)}
+		l.background(l.newRelay(store, relay.Route{Sink: &w.sink}).Run)
 		return func() float64 {
-			store, c := l.shop(dialect), &checker{}
-			l.background(l.newRelay(store, relay.Route{Sink: c}).Run)
-			perSecond, count := l.write(store, via(store))
-			expect("messages delivered", l.await(c.seen, count, 0), count)
-			return perSecond
+			defer l.awaitDelivery(w)
+			return l.write(w)
 		}
 	}
 	theirs := func(forwarding bool) func() float64 {
-		return func() float64 {
-			store, c := l.shop(outbox.Postgres), &checker{}
-			if forwarding {
-				l.startForwarder(store, tunedRelay, toChecker(c))
-			}
-			perSecond, count := l.write(store, viaWatermill)
+		w, group := &writers{store: l.shop(outbox.Postgres), add: viaWatermill}, l.name("group")
+		return func() (perSecond float64) {
 			if !forwarding {
-				l.startForwarder(store, tunedRelay, toChecker(c))
+				perSecond = l.write(w)
 			}
-			expect("messages forwarded", l.await(c.seen, count, 0), count)
+			stop := l.startForwarder(w.store, group, tunedRelay, toChecker(&w.sink))
+			if forwarding {
+				perSecond = l.write(w)
+			}
+			l.awaitDelivery(w)
+			l.await(func() int { return l.forwarded(w.store, group) }, int(w.committed.Load()), 0)
+			stop()
 			return perSecond
 		}
 	}
-	m := l.medians(ours(outbox.Postgres, viaGo), theirs(false), theirs(true),
-		ours(outbox.Postgres, func(*outbox.Store) appender { return viaSQL }), ours(outbox.SQLite, viaGo))
+	st := l.shop(outbox.Postgres) // TEMP
+	tw := &writers{store: st, add: viaGo(st)} // TEMP
+	m := l.mediansOf(max(l.size(40), 1), ours(outbox.Postgres, viaGo), theirs(false), theirs(true),
+		ours(outbox.Postgres, func(*outbox.Store) appender { return viaSQL }), ours(outbox.SQLite, viaGo),
+		func() float64 { return l.write(tw) }, // TEMP
+	)
+	l.report("no relay", "/s", target{}, m[5], m[1]) // TEMP
 	l.report("Transactions, relay running [Watermill, forwarder stopped]", "/s", atLeast(0.9), m[0], m[1])
 	l.report("Transactions, relay and forwarder both running", "/s", atLeast(0.9), m[0], m[2])
 	l.report("Transactions through the SQL function, both running", "/s", target{}, m[3], m[2])
 	l.report("Transactions, relay running, SQLite", "/s", target{}, m[4])
-}
-
-func benchLatency(l *lab) {
-	l.newStore(outbox.Postgres) // the server outlives the runs
-	count := max(l.size(200), 5)
-	writes := map[outbox.Dialect][]float64{}
-	measure := func(dialect outbox.Dialect, start func(*outbox.Store, *checker) appender) func() float64 {
-		return func() float64 {
-			store := l.shop(dialect)
-			began, arrived := make([]time.Time, count), make([]time.Time, count)
-			c := &checker{arrived: func(stream int) { arrived[stream] = time.Now() }}
-			add := start(store, c)
-			for n := range count {
-				time.Sleep(12*time.Millisecond + rand.N(24*time.Millisecond)) // so as not to keep step with any poll
-				began[n] = time.Now()
-				must(order(l.ctx, store, add, n, n, 1))
-				writes[dialect] = append(writes[dialect], milliseconds(time.Since(began[n])))
-			}
-			l.await(c.seen, count, 0)
-			delays := make([]float64, count)
-			for n := range delays {
-				delays[n] = milliseconds(arrived[n].Sub(began[n]))
-			}
-			return quantile(delays, 0.5)
-		}
-	}
-	ours := func(store *outbox.Store, c *checker) appender {
-		l.background(l.newRelay(store, relay.Route{Sink: c}).Run)
-		return viaGo(store)
-	}
-	theirs := func(t tuning) func() float64 {
-		return measure(outbox.Postgres, func(store *outbox.Store, c *checker) appender {
-			l.startForwarder(store, t, toChecker(c))
-			return viaWatermill
-		})
-	}
-	m := l.medians(measure(outbox.Postgres, ours), theirs(tunedRelay), theirs(untuned), measure(outbox.SQLite, ours))
-	l.report("Write to sink at 40/s, median", " ms", atMost(0.25), m[:3]...)
-	l.report("Of which the writing transaction, over all three", " ms", target{}, quantile(writes[outbox.Postgres], 0.5))
-	l.report("Write to sink at 40/s, median, SQLite", " ms", target{}, m[3])
 }

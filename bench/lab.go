@@ -188,10 +188,26 @@ func rate(work func() int) float64 {
 	return float64(work()) / time.Since(began).Seconds()
 }
 
+// sustained repeats a short run for a few seconds, and returns the rate over all the
+// repeats. Alone, it would mostly show how cold the contender before it left the caches.
+func (l *lab) sustained(measure func() float64) func() float64 {
+	return func() float64 {
+		var runs, secondsEach float64
+		for began := time.Now(); runs == 0 || time.Since(began) < l.duration(3*time.Second); runs++ {
+			secondsEach += 1 / measure()
+		}
+		return runs / secondsEach
+	}
+}
+
 // medians takes turns among the contenders, so that drift touches them alike.
 func (l *lab) medians(contenders ...func() float64) []float64 {
+	return l.mediansOf(l.runs, contenders...)
+}
+
+func (l *lab) mediansOf(runs int, contenders ...func() float64) []float64 {
 	samples := make([][]float64, len(contenders))
-	for range l.runs {
+	for range runs {
 		for i, measure := range contenders {
 			l.scoped(func() { samples[i] = append(samples[i], measure()) })
 		}

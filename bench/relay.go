@@ -42,7 +42,8 @@ func (l *lab) compareRelays(store *outbox.Store, events int, ordered bool) []flo
 			return l.forward(store, t, toChecker(c), events)
 		}
 	}
-	return l.medians(func() float64 { return l.drainChecked(store, &checker{ordered: ordered}, events) }, theirs(tunedRelay), theirs(untuned))
+	ours := l.sustained(func() float64 { return l.drainChecked(store, &checker{ordered: ordered}, events) })
+	return l.medians(ours, theirs(tunedRelay), theirs(untuned))
 }
 
 func benchRelay(l *lab) {

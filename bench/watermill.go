@@ -39,9 +39,13 @@ func (t tuning) limit(l *lab) time.Duration {
 }
 
 func (l *lab) subscriber(store *outbox.Store, t tuning) *watermillsql.Subscriber {
+	return groupSubscriber(store, l.name("group"), t)
+}
+
+func groupSubscriber(store *outbox.Store, group string, t tuning) *watermillsql.Subscriber {
 	// It ends with the context of the router that it is given to.
 	return get(watermillsql.NewSubscriber(store.DB(), watermillsql.SubscriberConfig{
-		ConsumerGroup: l.name("group"), PollInterval: t.poll, InitializeSchema: true,
+		ConsumerGroup: group, PollInterval: t.poll, InitializeSchema: true,
 		SchemaAdapter:  watermillsql.DefaultPostgreSQLSchema{SubscribeBatchSize: t.batch},
 		OffsetsAdapter: watermillsql.DefaultPostgreSQLOffsetsAdapter{},
 	}, watermill.NopLogger{}))
@@ -99,8 +103,8 @@ func (d *destination) Publish(_ string, messages ...*message.Message) error {
 	return nil
 }
 
-func (l *lab) startForwarder(store *outbox.Store, t tuning, to *destination) (stop func()) {
-	f := get(forwarder.NewForwarder(l.subscriber(store, t), to, watermill.NopLogger{}, forwarder.Config{}))
+func (l *lab) startForwarder(store *outbox.Store, group string, t tuning, to *destination) (stop func()) {
+	f := get(forwarder.NewForwarder(groupSubscriber(store, group, t), to, watermill.NopLogger{}, forwarder.Config{}))
 	stop = l.background(func(ctx context.Context) error { return f.Run(ctx) })
 	select {
 	case <-f.Running():
@@ -113,9 +117,15 @@ func (l *lab) startForwarder(store *outbox.Store, t tuning, to *destination) (st
 func (l *lab) forward(store *outbox.Store, t tuning, to *destination, events int) float64 {
 	var stop func()
 	perSecond := rate(func() int {
-		stop = l.startForwarder(store, t, to)
+		stop = l.startForwarder(store, l.name("group"), t, to)
 		return l.await(func() int { return int(to.count.Load()) }, events, t.limit(l))
 	})
 	stop()
 	return perSecond
+}
+
+// forwarded counts the messages that a group's saved offset is past.
+func (l *lab) forwarded(store *outbox.Store, group string) int {
+	return l.queryInt(store, `SELECT count(*) FROM watermill_`+forwarderTopic+`, watermill_offsets_`+forwarderTopic+`
+		WHERE consumer_group = '`+group+`' AND (transaction_id, "offset") <= (last_processed_transaction_id, offset_acked)`)
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"hash/maphash"
 	"slices"
 	"time"
 
@@ -67,16 +68,19 @@ func (t *term) send(messages []outbox.Message) []error {
 // if it keeps order itself, and otherwise as many as the longest stream has messages.
 func (t *term) waves(messages []outbox.Message) [][]int {
 	ordered, _ := t.Sink.(outbox.OrderedSink)
-	var depths map[outbox.Stream]int
+	// Streams that share a hash only take turns, and the garbage collector has no strings to scan.
+	var depths map[uint64]int
 	if ordered == nil || !ordered.KeepsOrder() {
-		depths = make(map[outbox.Stream]int, len(messages))
+		depths = make(map[uint64]int, len(messages))
 	}
+	seed := maphash.MakeSeed()
 	waves := [][]int{make([]int, 0, len(messages))}
 	for i := range messages {
 		depth := 0
 		if m := &messages[i]; depths != nil && m.HasStream() {
-			depths[m.Stream]++
-			depth = depths[m.Stream] - 1
+			stream := maphash.Comparable(seed, m.Stream)
+			depth = depths[stream]
+			depths[stream]++
 		}
 		if depth == len(waves) {
 			waves = append(waves, nil)

@@ -6,35 +6,37 @@ CREATE TYPE postrider.event AS (
 -- plain arguments, which cost the usual call less than arrays do. It returns
 -- the stream's new version or, on a conflict, -1 minus the actual version, having written
 -- nothing: an exception would abort the caller's transaction. An empty stream id means no stream.
--- The settings keep a plan made on empty tables from outliving their growth.
+-- The setting keeps a plan made on empty tables from outliving their growth. PL/pgSQL sets up
+-- each expression and implicit cast anew in every transaction, so the usual path has few.
 CREATE FUNCTION postrider.append_unchecked(
     in_tenant text, in_stream_type text, in_stream_id text, expected bigint,
     in_id text, in_type text, in_topic text, in_key text, in_content_type text,
     in_headers text, in_occurred_at bigint, in_flags smallint, in_payload bytea, more postrider.event[]
-) RETURNS bigint LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+) RETURNS bigint LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
-    n       integer := 1 + coalesce(cardinality(more), 0);
-    now_us  bigint := date_part('epoch', clock_timestamp()) * 1000000;
-    head    bigint := 0;
+    later   integer := coalesce(cardinality(more), 0); -- events after the one at hand
+    now_us  bigint := (date_part('epoch', clock_timestamp()) * 1000000)::bigint;
+    head    bigint;
     visible bigint;
     drawn   bigint;
     e       postrider.event;
 BEGIN
     -- The stream's row comes first. Its lock makes positions follow versions, and
     -- writing it takes the transaction id that readers rely on to rule out a hole.
-    IF in_stream_id = '' THEN
-        PERFORM pg_current_xact_id();
-    ELSIF expected IS NULL THEN
-        INSERT INTO postrider.streams AS s VALUES (in_tenant, in_stream_type, in_stream_id, n, now_us)
-        ON CONFLICT (tenant, stream_type, stream_id) DO UPDATE SET version = s.version + n, updated_at = now_us
-        RETURNING s.version INTO head;
-    ELSIF expected = 0 THEN
-        INSERT INTO postrider.streams VALUES (in_tenant, in_stream_type, in_stream_id, n, now_us)
-        ON CONFLICT DO NOTHING RETURNING version INTO head;
-    ELSE
-        UPDATE postrider.streams SET version = version + n, updated_at = now_us
+    IF expected > 0 THEN
+        UPDATE postrider.streams SET version = version + later + 1, updated_at = now_us
         WHERE tenant = in_tenant AND stream_type = in_stream_type AND stream_id = in_stream_id AND version = expected
         RETURNING version INTO head;
+    ELSIF in_stream_id = '' THEN
+        PERFORM pg_current_xact_id();
+        head := 0;
+    ELSIF expected = 0 THEN
+        INSERT INTO postrider.streams VALUES (in_tenant, in_stream_type, in_stream_id, later + 1, now_us)
+        ON CONFLICT DO NOTHING RETURNING version INTO head;
+    ELSE
+        INSERT INTO postrider.streams AS s VALUES (in_tenant, in_stream_type, in_stream_id, later + 1, now_us)
+        ON CONFLICT (tenant, stream_type, stream_id) DO UPDATE SET version = s.version + later + 1, updated_at = now_us
+        RETURNING s.version INTO head;
     END IF;
     IF head IS NULL THEN
         RETURN -1 - coalesce((SELECT version FROM postrider.streams
@@ -54,12 +56,7 @@ BEGIN
         SELECT position INTO visible FROM postrider.messages ORDER BY position DESC LIMIT 1;
         PERFORM set_config('outbox.checked_{schema}', 'on', false);
     END IF;
-    FOR i IN 1..n LOOP
-        IF i > 1 THEN
-            e := more[i - 1];
-            in_id := e.id; in_type := e.type; in_topic := e.topic; in_key := e.key; in_content_type := e.content_type;
-            in_headers := e.headers; in_occurred_at := e.occurred_at; in_flags := e.flags; in_payload := e.payload;
-        END IF;
+    LOOP
         drawn := nextval('postrider.positions');
         IF drawn <= visible THEN
             RAISE EXCEPTION 'the position sequence is behind the log, as after a copy without sequences; run: SELECT setval(''postrider.positions'', max(position)) FROM postrider.messages'
@@ -67,8 +64,13 @@ BEGIN
         END IF;
         INSERT INTO postrider.messages (position, version, occurred_at, stored_at, flags, id, tenant, stream_type,
             stream_id, type, topic, key, content_type, headers, payload)
-        VALUES (drawn, CASE head WHEN 0 THEN 0 ELSE head - n + i END, in_occurred_at, now_us, in_flags, in_id, in_tenant,
+        VALUES (drawn, greatest(head - later, 0), in_occurred_at, now_us, in_flags, in_id, in_tenant,
             in_stream_type, in_stream_id, in_type, in_topic, in_key, in_content_type, in_headers, in_payload);
+        EXIT WHEN later = 0;
+        later := later - 1;
+        e := more[cardinality(more) - later];
+        in_id := e.id; in_type := e.type; in_topic := e.topic; in_key := e.key; in_content_type := e.content_type;
+        in_headers := e.headers; in_occurred_at := e.occurred_at; in_flags := e.flags; in_payload := e.payload;
     END LOOP;
 
     -- NOTIFY serializes commits, so it is sent only while a reader sleeps. It also

@@ -5,7 +5,7 @@
 -- It also gives the id at position "anchor", the highest position pruned and the snapshot.
 CREATE FUNCTION postrider.begin_read(anchor bigint, lows bigint[], highs bigint[], max_rows integer, max_bytes bigint,
     OUT first bigint, OUT last bigint, OUT anchor_id text, OUT pruned bigint, OUT snapshot text
-) LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET enable_bitmapscan = off SET max_parallel_workers_per_gather = 0 AS $$
+) LANGUAGE plpgsql AS $$
 DECLARE
     bytes bigint;
     done  text;
@@ -13,8 +13,11 @@ BEGIN
     IF pg_is_in_recovery() THEN
         RAISE EXCEPTION 'the log must be read on the primary, and this server is a standby' USING ERRCODE = 'read_only_sql_transaction';
     END IF;
-    -- These outlast the function. They keep a plan made on an empty log from outliving its growth.
-    done := set_config('enable_seqscan', 'off', true) || set_config('jit', 'off', true);
+    -- These outlast the function. Each statement is planned once, and a plan made
+    -- on an empty log stays good as it grows.
+    done := set_config('plan_cache_mode', 'force_generic_plan', true) || set_config('jit', 'off', true)
+        || set_config('enable_seqscan', 'off', true) || set_config('enable_bitmapscan', 'off', true)
+        || set_config('max_parallel_workers_per_gather', '0', true);
 
     -- The nested loop yields rows in order, so nothing is sorted or read past the limit.
     SELECT coalesce(min(position), 0), coalesce(max(position), 0), sum(size),
