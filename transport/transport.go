@@ -20,6 +20,7 @@ import (
 	"os"
 	"strings"
 
+	"github.com/postrider/postrider/internal/broker"
 	"github.com/postrider/postrider/outbox"
 	"github.com/postrider/postrider/transport/jsonl"
 	"github.com/postrider/postrider/transport/kafka"
@@ -50,11 +51,11 @@ func OpenSink(url string, logger *slog.Logger) (Sink, error) {
 	case "postgres", "postgresql":
 		return asSink(sqltopic.NewSink(url))
 	case "kafka":
-		return asSink(kafka.NewSink(url, kafka.SinkConfig{}))
+		return asSink(kafka.NewSink(url))
 	case "nats":
-		return asSink(nats.NewSink(url, nats.SinkConfig{}))
+		return asSink(nats.NewSink(url))
 	case "amqp", "amqps":
-		return asSink(rabbitmq.NewSink(url, rabbitmq.SinkConfig{}))
+		return asSink(rabbitmq.NewSink(url))
 	case "redis", "rediss":
 		return asSink(redis.NewSink(url))
 	case "http", "https":
@@ -67,17 +68,18 @@ func OpenSink(url string, logger *slog.Logger) (Sink, error) {
 // A nil logger means slog.Default().
 func OpenSource(url, group string, topics []string, logger *slog.Logger) (outbox.Source, error) {
 	scheme, url := normalize(url)
+	config := broker.SourceConfig{Group: group, Topics: topics, Logger: logger}
 	switch scheme {
 	case "postgres", "postgresql":
-		return asSource(sqltopic.NewSource(url, sqltopic.SourceConfig{Group: group, Topics: topics, Logger: logger}))
+		return sqltopic.NewSource(url, sqltopic.SourceConfig{Group: group, Topics: topics, Logger: logger})
 	case "kafka":
-		return asSource(kafka.NewSource(url, kafka.SourceConfig{Group: group, Topics: topics, Logger: logger}))
+		return kafka.NewSource(url, config)
 	case "nats":
-		return asSource(nats.NewSource(url, nats.SourceConfig{Group: group, Topics: topics, Logger: logger}))
+		return nats.NewSource(url, config)
 	case "amqp", "amqps":
-		return asSource(rabbitmq.NewSource(url, rabbitmq.SourceConfig{Group: group, Topics: topics, Logger: logger}))
+		return rabbitmq.NewSource(url, config)
 	case "redis", "rediss":
-		return asSource(redis.NewSource(url, redis.SourceConfig{Group: group, Topics: topics, Logger: logger}))
+		return redis.NewSource(url, config)
 	}
 	return nil, errors.New("a source is a URL that starts with one of " + brokerSchemes)
 }
@@ -91,17 +93,10 @@ func normalize(url string) (scheme, normal string) {
 	return strings.ToLower(scheme), strings.ToLower(scheme) + url[len(scheme):]
 }
 
-// asSink and asSource keep a nil pointer from becoming a non-nil interface.
+// asSink keeps a nil pointer from becoming a non-nil interface.
 func asSink(sink Sink, err error) (Sink, error) {
 	if err != nil {
 		return nil, err
 	}
 	return sink, nil
-}
-
-func asSource(source outbox.Source, err error) (outbox.Source, error) {
-	if err != nil {
-		return nil, err
-	}
-	return source, nil
 }

@@ -43,9 +43,9 @@ func TestEachSchemeOpensWithNoServer(t *testing.T) {
 			continue
 		}
 		require.NoError(t, err, scheme)
-		assert.Equal(t, "*"+name+".Source", fmt.Sprintf("%T", source))
+		assert.NotNil(t, source)
 		_, err = transport.OpenSource(address, "", []string{"ticket"}, nil)
-		assert.ErrorContains(t, err, "Group")
+		assert.ErrorContains(t, err, name+": the Group")
 		_, err = transport.OpenSource(address, "group", nil, nil)
 		assert.ErrorContains(t, err, "Topics")
 	}

@@ -1,5 +1,5 @@
-// Package broker holds what the Kafka, NATS and RabbitMQ transports share: their
-// URLs, connections that can always be abandoned, and the limits of a batch.
+// Package broker holds what the transports share: their URLs, connections that
+// can always be abandoned, a source's sessions, and the limits of a batch.
 package broker
 
 import (

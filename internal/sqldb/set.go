@@ -73,15 +73,15 @@ func list[T string | int64](db DB, values []T) any {
 func (s *Set) bindPostgres(args []any) (string, []any) {
 	arrays := make([]string, len(s.names))
 	for column, sqlType := range s.types {
-		args = append(args, s.Array(column))
+		args = append(args, s.array(column))
 		arrays[column] = "$" + strconv.Itoa(len(args)) + "::" + sqlType + "[]"
 	}
 	return "unnest(" + strings.Join(arrays, ", ") + ") AS s(" + strings.Join(s.names, ", ") + ")", args
 }
 
-// Array returns one column as a PostgreSQL array literal. pq.Array would need
+// array returns one column as a PostgreSQL array literal. pq.Array would need
 // reflection for each nullable element, which doubles the cost of a batch.
-func (s *Set) Array(column int) string {
+func (s *Set) array(column int) string {
 	out := []byte{'{'}
 	for i := column; i < len(s.values); i += len(s.names) {
 		if i != column {

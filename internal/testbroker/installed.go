@@ -17,7 +17,8 @@ import (
 func (s *Server) path(name string) string { return filepath.Join(s.dir, name) }
 
 func (s *Server) startRedis() (stop func(), err error) {
-	args := []string{"--bind", "127.0.0.1", "--port", strconv.Itoa(s.port), "--dir", s.dir, "--appendonly", "yes", "--save", ""}
+	args := []string{"--bind", "127.0.0.1", "--port", strconv.Itoa(s.port), "--dir", s.dir, "--save", "",
+		"--appendonly", "yes", "--appendfsync", "always"}
 	if s.tlsPort != 0 {
 		args = append(args, "--port", "0", "--tls-port", strconv.Itoa(s.tlsPort), "--tls-ca-cert-file", s.path(caFile),
 			"--tls-cert-file", s.path(certFile), "--tls-key-file", s.path(keyFile),

@@ -2,10 +2,8 @@ package transporttest
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"net/url"
-	"strconv"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -145,35 +143,4 @@ func RunCloudEvents(f *Fixture, read func() binding.Message, write func(ctx cont
 		}
 	}
 	assert.ElementsMatch(t, []string{ours.ID, "/shop#binary", "/shop#structured"}, ids)
-}
-
-// Benchmark measures the sink and then the source, in batches of 2,000 messages of 256 bytes.
-func Benchmark(b *testing.B, tr Transport, url string) {
-	f := &Fixture{Topic: "t" + rand.Text(), t: b, transport: tr, url: url}
-	sink, batch, inbox := f.Sink(), f.Messages("s", 2000), &Inbox{}
-	stop := f.Subscribe("main", inbox)
-	Send(b, sink, f.Message("first", 1))
-	inbox.Wait(b, 1)
-	stop()
-	for i := range batch {
-		batch[i].Payload = noise(256)
-	}
-	sent := 0
-	for b.Loop() {
-		for i := range batch {
-			sent++
-			batch[i].ID = strconv.Itoa(sent)
-		}
-		Send(b, sink, batch...)
-	}
-	b.ReportMetric(float64(sent)/b.Elapsed().Seconds(), "sent/s")
-
-	var received atomic.Int64
-	began := time.Now()
-	f.Subscribe("main", outbox.SinkFunc(func(_ context.Context, batch []outbox.Message) []error {
-		received.Add(int64(len(batch)))
-		return nil
-	}))
-	testdb.WaitFor(b, "the backlog", func() bool { return received.Load() >= int64(sent) })
-	b.ReportMetric(float64(sent)/time.Since(began).Seconds(), "received/s")
 }

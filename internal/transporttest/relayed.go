@@ -230,6 +230,9 @@ func holdsTheStreamOfAMessageTooLarge(t *testing.T, tr Transport) {
 	head := p.held()[0]
 	assert.Equal(t, int64(2), head.Message.Version)
 	assert.False(t, head.Ready, "it waits for an operator")
+	var reason string
+	require.NoError(t, p.store.DB().QueryRowContext(t.Context(), sqldb.Of(p.store).Rewrite(`SELECT error FROM postrider.held WHERE seq = $1`), head.Seq).Scan(&reason))
+	assert.Regexp(t, "raise .*"+tr.SizeSetting, reason)
 	p.append("s2", noise(16))
 	p.requireInOrder(p.appended - stuck)
 

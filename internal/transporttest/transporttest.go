@@ -48,8 +48,8 @@ type Transport struct {
 	OneAtATime bool
 	// OneMember says that one member of a group does all of its work at a time.
 	OneMember bool
-	// Limited says that Server is a [testbroker.Server] whose limit on size applies.
-	Limited bool
+	// SizeSetting names the broker's limit on size, where Server is a [testbroker.Server] that has one.
+	SizeSetting string
 }
 
 // Run runs the suite.
@@ -70,12 +70,20 @@ func Run(t *testing.T, transport Transport) {
 		{"KeepsOrderThroughCutConnections", true, keepsOrderThroughCutConnections},
 		{"RecoversFromABlackHole", true, recoversFromABlackHole},
 		{"OutlastsAnOutage", true, outlastsAnOutage},
-		{"HoldsTheStreamOfAMessageTooLarge", transport.Limited, holdsTheStreamOfAMessageTooLarge},
+		{"HoldsTheStreamOfAMessageTooLarge", transport.SizeSetting != "", holdsTheStreamOfAMessageTooLarge},
 	} {
 		if test.applies {
 			t.Run(test.name, func(t *testing.T) { test.run(t, transport) })
 		}
 	}
+}
+
+// With adds parameters to a URL.
+func With(url, parameters string) string {
+	if strings.Contains(url, "?") {
+		return url + "&" + parameters
+	}
+	return url + "?" + parameters
 }
 
 // A Fixture is a topic of one test's own.

@@ -18,7 +18,7 @@ func Example() {
 	defer server.Close()
 	url := server.URL() // such as kafka://localhost:9092
 
-	sink, err := kafka.NewSink(url, kafka.SinkConfig{})
+	sink, err := kafka.NewSink(url)
 	if err != nil {
 		panic(err)
 	}

@@ -45,7 +45,7 @@ func TestCloudEventsInteroperates(t *testing.T) {
 	producer, err := sarama.NewSyncProducer([]string{server.Addr()}, nil)
 	require.NoError(t, err)
 	defer producer.Close()
-	f := transport.On(t, with(server.URL(), "partitions=1"))
+	f := transport.On(t, transporttest.With(server.URL(), "partitions=1"))
 	transporttest.RunCloudEvents(f, func() binding.Message {
 		record := firstRecord(t, server.Addr(), f.Topic, 0)
 		assert.Equal(t, "acme/"+f.Topic+"/s", string(record.Key))
@@ -60,7 +60,7 @@ func TestCloudEventsInteroperates(t *testing.T) {
 
 func TestAKeyKeepsItsSaramaPartition(t *testing.T) {
 	cluster, url := fakeCluster(t)
-	f := transport.On(t, with(url, "partitioner=sarama&partitions=7"))
+	f := transport.On(t, transporttest.With(url, "partitioner=sarama&partitions=7"))
 	sink, want := f.Sink(), map[int32]int64{}
 	for i, m := range f.Messages("s", 50) {
 		m.Key = "customer-" + strconv.Itoa(i)

@@ -37,7 +37,7 @@ type cluster struct {
 	sasl                 []sasl.Mechanism
 	create               bool
 	partitions, replicas int // -1 leaves them to the broker
-	maxMessageBytes      int
+	batchBytes           int
 	saramaHash           bool
 }
 
@@ -49,8 +49,8 @@ func parseURL(url string) (*cluster, error) {
 	c := &cluster{
 		hosts: u.Hosts, tls: u.TLS(false), create: u.Bool("create", true),
 		partitions: u.Int("partitions", -1, 1, 100_000), replicas: u.Int("replicas", -1, 1, 100),
-		maxMessageBytes: u.Int("max_message_bytes", 1_048_588, 1024, 64<<20), // the broker's own default
-		saramaHash:      u.Choice("partitioner", "murmur2", "sarama") == "sarama",
+		batchBytes: u.Int("batch_bytes", 1_048_588, 1024, maxRecordBytes), // the most that a broker takes by default
+		saramaHash: u.Choice("partitioner", "murmur2", "sarama") == "sarama",
 	}
 	user := u.User.Username()
 	password, _ := u.User.Password()

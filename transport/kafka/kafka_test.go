@@ -19,41 +19,37 @@ import (
 )
 
 var transport = transporttest.Transport{
-	Server:  func(t *testing.T) transporttest.Server { return testbroker.Get(t, testbroker.Kafka) },
-	URL:     func(t *testing.T) string { return testbroker.URL(t, testbroker.Kafka) },
-	Sink:    func(url string) (outbox.Sink, error) { return kafka.NewSink(url, kafka.SinkConfig{}) },
-	Limited: true,
+	Server:      func(t *testing.T) transporttest.Server { return testbroker.Get(t, testbroker.Kafka) },
+	URL:         func(t *testing.T) string { return testbroker.URL(t, testbroker.Kafka) },
+	Sink:        func(url string) (outbox.Sink, error) { return kafka.NewSink(url) },
+	SizeSetting: "max.message.bytes",
 	Source: func(url, group string, topics []string) (outbox.Source, error) {
 		return kafka.NewSource(url, kafka.SourceConfig{Group: group, Topics: topics})
 	},
 }
 
-func TestConformance(t *testing.T) {
-	// With the client's limit out of the way, it is the broker that rejects a large record.
-	generous := transport
-	generous.Sink = func(url string) (outbox.Sink, error) { return transport.Sink(with(url, "max_message_bytes=4000000")) }
-	transporttest.Run(t, generous)
-}
+func TestConformance(t *testing.T) { transporttest.Run(t, transport) }
 
-func with(url, parameter string) string {
-	if strings.Contains(url, "?") {
-		return url + "&" + parameter
-	}
-	return url + "?" + parameter
+func TestOnlyTheBrokerLimitsARecord(t *testing.T) {
+	f := transport.On(t, testbroker.URL(t, testbroker.Kafka))
+	m := f.Message("s", 1)
+	m.Payload = make([]byte, outbox.DefaultMaxPayloadBytes) // the broker measures it after compression
+	transporttest.Send(t, f.Sink(), m)
+	assert.Equal(t, []outbox.Message{m}, f.Receive().Wait(t, 1))
 }
 
 func TestTLSAndAuthentication(t *testing.T) {
 	secure := testbroker.SecureURL(t, testbroker.Kafka)
 	transporttest.RunSecure(t, transport, secure)
 	for _, mechanism := range []string{"plain", "SCRAM-SHA-256"} {
-		f := transport.On(t, with(secure.String(), "sasl="+mechanism))
+		f := transport.On(t, transporttest.With(secure.String(), "sasl="+mechanism))
 		transporttest.Send(t, f.Sink(), f.Message("s", 1))
 	}
 }
 
 func TestWaitsForAMissingTopic(t *testing.T) {
 	url := testbroker.URL(t, testbroker.Kafka)
-	transporttest.RunMissingDestination(t, transport, with(url, "create=false"), func(topic string) *transporttest.Inbox {
+	transporttest.RunMissingDestination(t, transport, transporttest.With(url, "create=false"), func(topic string) *transporttest.Inbox {
 		f := transport.On(t, url)
 		f.Topic = topic
 		return f.Receive()
@@ -96,7 +92,8 @@ func TestAcceptsOnlyAPrefixOfEachStream(t *testing.T) {
 		return payload
 	}
 	for name, spoil := range map[string]func(m *outbox.Message){
-		"over the client's limit":    func(m *outbox.Message) { m.Payload = make([]byte, 2<<20) },
+		"over the client's limit":    func(m *outbox.Message) { m.Payload = make([]byte, 97<<20) },
+		"larger than a batch":        func(m *outbox.Message) { m.Payload = random(2 << 20) },
 		"over the topic's limit":     func(m *outbox.Message) { m.Payload = random(20_000) },
 		"rejected by another topic":  func(m *outbox.Message) { m.Topic, m.Payload = "other", random(20_000) },
 		"rejected under another key": func(m *outbox.Message) { m.Key, m.Payload = "key", random(20_000) },
@@ -151,7 +148,7 @@ func TestAForbiddenTopicHoldsUpNoOther(t *testing.T) {
 
 func TestKeepsOrderWhileLeadersMove(t *testing.T) {
 	cluster, url := fakeCluster(t)
-	f := transport.On(t, with(url, "partitions=3&max_message_bytes=4096"))
+	f := transport.On(t, transporttest.With(url, "partitions=3&batch_bytes=4096"))
 	sink, inbox := f.Sink(), f.Receive()
 	for round := range int64(5) {
 		var batch []outbox.Message
@@ -167,8 +164,4 @@ func TestKeepsOrderWhileLeadersMove(t *testing.T) {
 		last[m.Stream.ID]++
 		require.Equal(t, last[m.Stream.ID], m.Version)
 	}
-}
-
-func BenchmarkTransport(b *testing.B) {
-	transporttest.Benchmark(b, transport, testbroker.URL(b, testbroker.Kafka))
 }

@@ -3,6 +3,7 @@ package kafka
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 
 	"github.com/twmb/franz-go/pkg/kerr"
@@ -21,13 +22,25 @@ type publication struct {
 	batch   []outbox.Message
 	results []error
 	records []kgo.Record
+	sizes   []int
 	// stoppedAt is the index of each stream's first failure.
 	stoppedAt map[outbox.Stream]int
 	// broken is a failure after which the client is replaced.
 	broken error
 }
 
-func (p *publication) run(ctx context.Context) error {
+// encode makes the records, and returns the size of the largest.
+func (p *publication) encode() (largest int) {
+	p.records, p.sizes = make([]kgo.Record, len(p.batch)), make([]int, len(p.batch))
+	for i := range p.batch {
+		p.sizes[i] = encode(&p.batch[i], &p.records[i])
+		largest = max(largest, p.sizes[i])
+	}
+	return largest
+}
+
+func (p *publication) run(ctx context.Context, producer *producer, results []error) error {
+	p.producer, p.results = producer, results
 	if err := p.prepare(ctx); err != nil {
 		return err
 	}
@@ -52,10 +65,8 @@ func (p *publication) stopped(i int) bool {
 	return ok && at < i
 }
 
-// prepare makes the records, and fails those that the client would fail alone
-// while it sent the later ones.
+// prepare fails the records that the client would fail alone while it sent the later ones.
 func (p *publication) prepare(ctx context.Context) error {
-	p.records = make([]kgo.Record, len(p.batch))
 	refused := map[string]error{}
 	for i := range p.batch {
 		topic := p.batch[i].Topic
@@ -69,10 +80,12 @@ func (p *publication) prepare(ctx context.Context) error {
 			}
 			p.topics[topic], refused[topic] = err == nil, err
 		}
-		if err := refused[topic]; err != nil {
+		err := refused[topic]
+		if p.sizes[i] > maxRecordBytes {
+			err = outbox.Permanent(&outbox.LimitError{Field: "the record", Size: p.sizes[i], Limit: maxRecordBytes})
+		}
+		if err != nil {
 			p.fail(i, err)
-		} else if size := encode(&p.batch[i], &p.records[i]); size > p.cluster.maxMessageBytes {
-			p.fail(i, outbox.Permanent(&outbox.LimitError{Field: "the record (see max_message_bytes)", Size: size, Limit: p.cluster.maxMessageBytes}))
 			p.records[i].Topic = ""
 		}
 	}
@@ -146,6 +159,9 @@ func (p *publication) send(ctx context.Context, indexes []int) error {
 			p.broken = err
 			p.fail(i, &topicError{p.batch[i].Topic, err})
 		case len(indexes) == 1:
+			if !errors.Is(err, kerr.InvalidRecord) {
+				err = fmt.Errorf("raise its max.message.bytes to %d or more, and retry the message: %w", p.sizes[i], err)
+			}
 			p.fail(i, outbox.Permanent(&topicError{p.batch[i].Topic, err}))
 		default:
 			rejected = append(rejected, i)

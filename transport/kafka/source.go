@@ -1,11 +1,9 @@
 package kafka
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
@@ -16,44 +14,21 @@ import (
 	"github.com/postrider/postrider/outbox"
 )
 
-// SourceConfig says what a source reads.
-type SourceConfig struct {
-	// Group is the consumer group, whose members share the partitions. Required.
-	Group string
-	// Topics needs at least one topic.
-	Topics []string
-	// Logger defaults to slog.Default.
-	Logger *slog.Logger
-}
+// SourceConfig holds the Group and the Topics, which are required, and a Logger.
+type SourceConfig = broker.SourceConfig
 
-// A Source reads from Kafka as a member of a consumer group.
-type Source struct {
-	cluster *cluster
-	config  SourceConfig
-}
-
-// NewSource checks the URL and config. It does not connect.
-func NewSource(url string, config SourceConfig) (*Source, error) {
+// NewSource returns a member of a consumer group. It has connections only while it delivers.
+func NewSource(url string, config SourceConfig) (outbox.Source, error) {
 	cluster, err := parseURL(url)
-	if err == nil {
-		config.Topics, err = broker.Subscription(config.Group, config.Topics, checkTopic)
-	}
 	if err != nil {
 		return nil, fmt.Errorf("kafka: %w", err)
 	}
-	config.Logger = cmp.Or(config.Logger, slog.Default()).With("transport", "kafka", "group", config.Group)
-	return &Source{cluster: cluster, config: config}, nil
+	return broker.NewSource("kafka", config, checkTopic, cluster.consume)
 }
 
-// Deliver implements [outbox.Source].
-func (s *Source) Deliver(ctx context.Context, sink outbox.Sink) error {
-	broker.Serve(ctx, s.config.Logger, func(life context.Context) error { return s.session(ctx, life, sink) })
-	return nil
-}
-
-func (s *Source) session(ctx, life context.Context, sink outbox.Sink) error {
-	client, err := s.cluster.connect(life,
-		kgo.ConsumerGroup(s.config.Group), kgo.ConsumeResetOffset(kgo.NewOffset().AtStart()),
+func (c *cluster) consume(ctx, life context.Context, config SourceConfig, sink outbox.Sink) error {
+	client, err := c.connect(life,
+		kgo.ConsumerGroup(config.Group), kgo.ConsumeResetOffset(kgo.NewOffset().AtStart()),
 		kgo.FetchIsolationLevel(kgo.ReadCommitted()), kgo.FetchMaxBytes(broker.BatchBytes),
 		// Only accepted records are marked. Marks are committed in the background,
 		// and before a partition goes to another member.
@@ -64,46 +39,43 @@ func (s *Source) session(ctx, life context.Context, sink outbox.Sink) error {
 		return err
 	}
 	defer client.CloseAllowingRebalance()
-	for _, topic := range s.config.Topics {
-		if err := s.cluster.ensureTopic(ctx, client, topic); err != nil {
+	for _, topic := range config.Topics {
+		if err := c.ensureTopic(ctx, client, topic); err != nil {
 			return err
 		}
 	}
-	client.AddConsumeTopics(s.config.Topics...)
+	client.AddConsumeTopics(config.Topics...)
 	for {
 		fetches := client.PollRecords(ctx, broker.BatchSize)
-		for records := fetches.Records(); len(records) > 0; {
-			batch := decodeBatch(records)
+		records := fetches.Records()
+		for messages := decode(records); len(messages) > 0; {
+			batch := broker.FirstBatch(messages)
 			if err := retry.Deliver(ctx, sink, batch); err != nil {
 				return err
 			}
 			client.MarkCommitRecords(records[:len(batch)]...)
-			records = records[len(batch):]
+			records, messages = records[len(batch):], messages[len(batch):]
 		}
 		client.AllowRebalance()
 		for _, failure := range fetches.Errors() {
 			if _, ok := errors.AsType[*kgo.ErrDataLoss](failure.Err); !ok {
 				return failure.Err
 			}
-			s.config.Logger.Error("the broker has lost records", "error", failure.Err)
+			config.Logger.Error("the broker has lost records", "error", failure.Err)
 		}
 	}
 }
 
-// decodeBatch decodes as many of records as make a batch.
-func decodeBatch(records []*kgo.Record) []outbox.Message {
-	batch, bytes := make([]outbox.Message, 0, len(records)), 0
-	for _, record := range records {
-		batch = append(batch, wire.Decode(record.Topic, func(yield func(name, value string) bool) {
+func decode(records []*kgo.Record) []outbox.Message {
+	messages := make([]outbox.Message, len(records))
+	for i, record := range records {
+		messages[i] = wire.Decode(record.Topic, func(yield func(name, value string) bool) {
 			for _, header := range record.Headers {
 				if !yield(header.Key, string(header.Value)) {
 					return
 				}
 			}
-		}, record.Value))
-		if bytes += len(record.Value); bytes >= broker.BatchBytes {
-			break
-		}
+		}, record.Value)
 	}
-	return batch
+	return messages
 }

@@ -18,7 +18,7 @@ func Example() {
 	defer server.Close()
 	url := server.URL() // such as nats://localhost:4222
 
-	sink, err := nats.NewSink(url, nats.SinkConfig{})
+	sink, err := nats.NewSink(url)
 	if err != nil {
 		panic(err)
 	}

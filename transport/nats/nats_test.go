@@ -26,9 +26,9 @@ import (
 )
 
 var transport = transporttest.Transport{
-	Server:  func(t *testing.T) transporttest.Server { return testbroker.Get(t, testbroker.NATS) },
-	Sink:    func(url string) (outbox.Sink, error) { return nats.NewSink(url, nats.SinkConfig{}) },
-	Limited: true,
+	Server:      func(t *testing.T) transporttest.Server { return testbroker.Get(t, testbroker.NATS) },
+	Sink:        func(url string) (outbox.Sink, error) { return nats.NewSink(url) },
+	SizeSetting: "max_payload",
 	Source: func(url, group string, topics []string) (outbox.Source, error) {
 		return nats.NewSource(url, nats.SourceConfig{Group: group, Topics: topics})
 	},
@@ -171,19 +171,34 @@ func TestKeepsABatchWhileTheSinkIsAway(t *testing.T) {
 	f.Receive().Wait(t, 3)
 }
 
-// ownServer is for tests of other kinds of account.
-func ownServer(t *testing.T, options *server.Options) (addr string) {
+// ownServer is for tests of other settings.
+func ownServer(t *testing.T, options *server.Options) *server.Server {
 	options.Host, options.Port, options.StoreDir, options.NoLog, options.NoSigs = "127.0.0.1", -1, t.TempDir(), true, true
 	s, err := server.NewServer(options)
 	require.NoError(t, err)
 	s.Start()
 	t.Cleanup(s.Shutdown)
 	require.True(t, s.ReadyForConnections(time.Minute))
-	return s.Addr().String()
+	return s
+}
+
+func TestLearnsOfALimitRaisedByAReload(t *testing.T) {
+	options := &server.Options{JetStream: true, MaxPayload: 1 << 20}
+	s := ownServer(t, options)
+	f := transport.On(t, "nats://"+s.Addr().String())
+	sink, batch := f.Sink(), f.Messages("s", 1)
+	batch[0].Payload = make([]byte, outbox.DefaultMaxPayloadBytes)
+	require.True(t, outbox.IsPermanent(errors.Join(sink.Publish(t.Context(), batch)...)))
+
+	options = options.Clone()
+	options.MaxPayload = 2 << 20
+	require.NoError(t, s.ReloadOptions(options))
+	transporttest.Send(t, sink, batch...)
+	assert.Equal(t, batch, f.Receive().Wait(t, 1))
 }
 
 func TestToken(t *testing.T) {
-	f := transport.On(t, "nats://t0ken@"+ownServer(t, &server.Options{JetStream: true, Authorization: "t0ken"}))
+	f := transport.On(t, "nats://t0ken@"+ownServer(t, &server.Options{JetStream: true, Authorization: "t0ken"}).Addr().String())
 	transporttest.Send(t, f.Sink(), f.Message("s", 1))
 }
 
@@ -214,7 +229,7 @@ func TestCredentialsFile(t *testing.T) {
 	creds = []byte("\ufeff" + strings.ReplaceAll(string(creds), "\n", "\r\n")) // as Windows saves it
 	require.NoError(t, errors.Join(tokenErr, seedErr, err, os.WriteFile(path, creds, 0o600)))
 
-	addr := ownServer(t, &server.Options{JetStream: true, TrustedKeys: []string{operatorID}, AccountResolver: resolver, SystemAccount: systemID})
+	addr := ownServer(t, &server.Options{JetStream: true, TrustedKeys: []string{operatorID}, AccountResolver: resolver, SystemAccount: systemID}).Addr().String()
 	f := transport.On(t, "nats://"+addr+"?creds="+path)
 	sink := f.Sink()
 	for _, streamID := range []string{"a", "b"} {
@@ -226,7 +241,7 @@ func TestCredentialsFile(t *testing.T) {
 func TestAForbiddenSubjectHoldsUpNoOther(t *testing.T) {
 	f := transport.On(t, "nats://relay:pw@"+ownServer(t, &server.Options{JetStream: true, Users: []*server.User{{
 		Username: "relay", Password: "pw", Permissions: &server.Permissions{Publish: &server.SubjectPermission{Deny: []string{"closed"}}},
-	}}}))
+	}}}).Addr().String())
 	batch := f.Messages("s", 2)
 	batch[0].Topic = "closed"
 	results := f.Sink().Publish(t.Context(), batch)
@@ -237,12 +252,8 @@ func TestAForbiddenSubjectHoldsUpNoOther(t *testing.T) {
 }
 
 func TestSaysThatJetStreamIsOff(t *testing.T) {
-	f := transport.On(t, "nats://"+ownServer(t, &server.Options{}))
+	f := transport.On(t, "nats://"+ownServer(t, &server.Options{}).Addr().String())
 	results := f.Sink().Publish(t.Context(), f.Messages("s", 1))
 	transporttest.RequireOutage(t, 1, results)
 	assert.Regexp(t, "(?i)jetstream", results[0].Error())
-}
-
-func BenchmarkTransport(b *testing.B) {
-	transporttest.Benchmark(b, transport, testbroker.URL(b, testbroker.NATS))
 }

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"strings"
 	"sync"
 	"time"
@@ -14,7 +13,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/postrider/postrider/internal/broker"
-	"github.com/postrider/postrider/internal/retry"
 	"github.com/postrider/postrider/internal/wire"
 	"github.com/postrider/postrider/outbox"
 )
@@ -22,65 +20,43 @@ import (
 // ackWait is how soon the messages of a member that has died go to another.
 const ackWait = 10 * time.Second
 
-// SourceConfig says what a source reads.
-type SourceConfig struct {
-	// Group names the durable consumers, one for each topic, that its members share. Required.
-	Group string
-	// Topics needs at least one subject, with no wildcards.
-	Topics []string
-	// Logger defaults to slog.Default.
-	Logger *slog.Logger
-}
+// SourceConfig holds the Group and the Topics, which are required, and a Logger.
+type SourceConfig = broker.SourceConfig
 
-// A Source reads from JetStream as a member of a group.
-type Source struct {
-	cluster *cluster
-	config  SourceConfig
-}
-
-// NewSource checks the URL and config. It does not connect.
-func NewSource(url string, config SourceConfig) (*Source, error) {
+// NewSource returns a member of a group, which has a durable consumer for each
+// topic. It has a connection only while it delivers.
+func NewSource(url string, config SourceConfig) (outbox.Source, error) {
 	cluster, err := parseURL(url)
-	if err == nil {
-		config.Topics, err = broker.Subscription(config.Group, config.Topics, checkSubject)
-	}
 	if err != nil {
 		return nil, fmt.Errorf("nats: %w", err)
 	}
-	config.Logger = cmp.Or(config.Logger, slog.Default()).With("transport", "nats", "group", config.Group)
-	return &Source{cluster: cluster, config: config}, nil
+	return broker.NewSource("nats", config, checkSubject, cluster.consume)
 }
 
-// Deliver implements [outbox.Source].
-func (s *Source) Deliver(ctx context.Context, sink outbox.Sink) error {
+func (c *cluster) consume(ctx, life context.Context, config SourceConfig, sink outbox.Sink) error {
+	conn, err := c.connect(life)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	defer func() { _ = conn.FlushTimeout(2 * time.Second) }() // the last acknowledgements
+	watched, stop := conn.watch(ctx)
+	defer stop()
 	var turn sync.Mutex // the topics take turns at the sink
 	inTurn := outbox.SinkFunc(func(ctx context.Context, batch []outbox.Message) []error {
 		turn.Lock()
 		defer turn.Unlock()
 		return sink.Publish(ctx, batch)
 	})
-	broker.Serve(ctx, s.config.Logger, func(life context.Context) error { return s.session(ctx, life, inTurn) })
-	return nil
-}
-
-func (s *Source) session(ctx, life context.Context, sink outbox.Sink) error {
-	c, err := s.cluster.connect(life)
-	if err != nil {
-		return err
-	}
-	defer c.Close()
-	defer func() { _ = c.FlushTimeout(2 * time.Second) }() // the last acknowledgements
-	watched, stop := c.watch(ctx)
-	defer stop()
 	topics, reading := errgroup.WithContext(watched)
-	for _, topic := range s.config.Topics {
+	for _, topic := range config.Topics {
 		topics.Go(func() error {
-			consumer, err := c.consumer(reading, s.config.Group, topic)
+			consumer, err := conn.consumer(reading, config.Group, topic)
 			for err == nil && reading.Err() == nil {
 				var messages []jetstream.Msg
 				messages, err = fetch(reading, consumer)
 				// A lost connection does not interrupt the sink, which is doing useful work.
-				err = cmp.Or(offer(ctx, sink, messages, consumer.CachedInfo().Config.AckWait), err)
+				err = cmp.Or(offer(ctx, inTurn, messages, consumer.CachedInfo().Config.AckWait), err)
 			}
 			return cmp.Or(context.Cause(reading), err)
 		})
@@ -158,16 +134,10 @@ func offer(ctx context.Context, sink outbox.Sink, messages []jetstream.Msg, ackW
 		}
 		return err
 	}
-	working, done := context.WithCancel(ctx)
-	var keeper sync.WaitGroup
-	keeper.Go(func() {
-		for retry.Sleep(working, ackWait/3) {
-			_ = tell(jetstream.Msg.InProgress) // at worst they come twice
-		}
+	err := broker.Offer(ctx, sink, batch, ackWait/3, func() error {
+		_ = tell(jetstream.Msg.InProgress) // at worst they come twice
+		return nil
 	})
-	err := retry.Deliver(ctx, sink, batch)
-	done()
-	keeper.Wait()
 	if err != nil {
 		return cmp.Or(tell(jetstream.Msg.Nak), err)
 	}

@@ -11,7 +11,6 @@ import (
 )
 
 // A program gives the sink to a relay.Route, and the source to a consumer's Run.
-// It has no checked output, because an example cannot be skipped where RabbitMQ is not installed.
 func Example() {
 	server, err := testbroker.Start(testbroker.RabbitMQ)
 	if err != nil {
@@ -20,7 +19,7 @@ func Example() {
 	defer server.Close()
 	url := server.URL() // such as amqp://user:password@localhost:5672/
 
-	sink, err := rabbitmq.NewSink(url, rabbitmq.SinkConfig{})
+	sink, err := rabbitmq.NewSink(url)
 	if err != nil {
 		panic(err)
 	}
@@ -44,4 +43,5 @@ func Example() {
 		stop()
 		return nil
 	}))
+	// Output: ticket.opened.v1 {"title":"No sound"}
 }

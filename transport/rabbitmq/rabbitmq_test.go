@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"math"
+	"os/exec"
 	"strings"
 	"testing"
 
@@ -17,11 +18,16 @@ import (
 	"github.com/postrider/postrider/transport/rabbitmq"
 )
 
+func TestMain(m *testing.M) {
+	transporttest.ExamplesNeed(exec.LookPath("rabbitmq-server"))
+	m.Run()
+}
+
 var transport = transporttest.Transport{
-	Server:  func(t *testing.T) transporttest.Server { return testbroker.Get(t, testbroker.RabbitMQ) },
-	Sink:    func(url string) (outbox.Sink, error) { return rabbitmq.NewSink(url, rabbitmq.SinkConfig{}) },
-	Forgets: true,
-	Limited: true,
+	Server:      func(t *testing.T) transporttest.Server { return testbroker.Get(t, testbroker.RabbitMQ) },
+	Sink:        func(url string) (outbox.Sink, error) { return rabbitmq.NewSink(url) },
+	Forgets:     true,
+	SizeSetting: "max_message_size",
 	Source: func(url, group string, topics []string) (outbox.Source, error) {
 		return rabbitmq.NewSource(url, rabbitmq.SourceConfig{Group: group, Topics: topics})
 	},
@@ -136,8 +142,4 @@ func TestRefusesBadSettings(t *testing.T) {
 	assert.ErrorContains(t, err, `unknown URL parameter "cacertfile"; amqp:// takes tls_ca`)
 	_, err = transport.Source("amqp://h/?exchange=amq.default", "g", []string{"a", "b"})
 	assert.ErrorContains(t, err, "reads only one")
-}
-
-func BenchmarkTransport(b *testing.B) {
-	transporttest.Benchmark(b, transport, testbroker.URL(b, testbroker.RabbitMQ))
 }

@@ -15,15 +15,12 @@ import (
 	"github.com/postrider/postrider/outbox"
 )
 
-// SinkConfig is for settings that a URL cannot hold. There are none so far.
-type SinkConfig struct{}
-
 // A Sink publishes to RabbitMQ. It is safe for concurrent use. It is not an
 // [outbox.OrderedSink]: a queue may refuse one message and take the next.
 type Sink struct{ link *broker.Link[*client] }
 
 // NewSink checks the URL. It connects on first use.
-func NewSink(url string, _ SinkConfig) (*Sink, error) {
+func NewSink(url string) (*Sink, error) {
 	cluster, err := parseURL(url)
 	if err != nil {
 		return nil, fmt.Errorf("rabbitmq: %w", err)
@@ -124,7 +121,8 @@ func (c *client) route(batch []outbox.Message, results []error, limit int) []*pu
 		case max(len(m.ID), len(m.ContentType)) > outbox.MaxNameBytes:
 			results[i] = outbox.Permanent(m.Validate())
 		case len(m.Payload) > limit:
-			results[i] = outbox.Permanent(&outbox.LimitError{Field: "the payload (see the broker's max_message_size)", Size: len(m.Payload), Limit: limit})
+			results[i] = outbox.Permanent(fmt.Errorf("raise the broker's max_message_size, and retry the message: %w",
+				&outbox.LimitError{Field: "the payload", Size: len(m.Payload), Limit: limit}))
 		case refused[exchange] != nil:
 			results[i] = refused[exchange]
 		default:

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"math"
 	"time"
 
@@ -21,45 +20,25 @@ import (
 // The next batch arrives while the sink works on one.
 const prefetchCount, prefetchBytes = 2 * broker.BatchSize, 4 * broker.BatchBytes
 
-// SourceConfig says what a source reads.
-type SourceConfig struct {
-	// Group names the queue that its members share, unless the URL names another. Required.
-	Group string
-	// Topics needs at least one topic. The queue is bound to each.
-	Topics []string
-	// Logger defaults to slog.Default.
-	Logger *slog.Logger
-}
+// SourceConfig holds the Group and the Topics, which are required, and a Logger.
+type SourceConfig = broker.SourceConfig
 
-// A Source reads from a RabbitMQ queue.
-type Source struct {
-	cluster *cluster
-	config  SourceConfig
-}
-
-// NewSource checks the URL and config. It does not connect.
-func NewSource(url string, config SourceConfig) (*Source, error) {
+// NewSource returns a reader of the queue that the Group names, unless the URL
+// names another. It has a connection only while it delivers.
+func NewSource(url string, config SourceConfig) (outbox.Source, error) {
 	cluster, err := parseURL(url)
-	if err == nil {
-		config.Topics, err = broker.Subscription(config.Group, config.Topics, checkTopic)
-	}
-	if err == nil && cluster.exchange == defaultExchange {
-		if cluster.queue = cmp.Or(cluster.queue, config.Topics[0]); len(config.Topics) > 1 || cluster.queue != config.Topics[0] {
-			err = errors.New("with exchange=amq.default a topic is a queue, and a source reads only one")
-		}
-	}
 	if err != nil {
 		return nil, fmt.Errorf("rabbitmq: %w", err)
 	}
+	if cluster.exchange == defaultExchange {
+		for _, topic := range config.Topics {
+			if cluster.queue = cmp.Or(cluster.queue, topic); cluster.queue != topic {
+				return nil, errors.New("rabbitmq: with exchange=amq.default a topic is a queue, and a source reads only one")
+			}
+		}
+	}
 	cluster.queue = cmp.Or(cluster.queue, config.Group)
-	config.Logger = cmp.Or(config.Logger, slog.Default()).With("transport", "rabbitmq", "group", config.Group)
-	return &Source{cluster: cluster, config: config}, nil
-}
-
-// Deliver implements [outbox.Source].
-func (s *Source) Deliver(ctx context.Context, sink outbox.Sink) error {
-	broker.Serve(ctx, s.config.Logger, func(life context.Context) error { return s.session(ctx, life, sink) })
-	return nil
+	return broker.NewSource("rabbitmq", config, checkTopic, cluster.consume)
 }
 
 // An arrival is a message that is not yet acknowledged.
@@ -69,13 +48,13 @@ type arrival struct {
 	bytes   int64
 }
 
-func (s *Source) session(ctx, life context.Context, sink outbox.Sink) error {
-	c, err := s.cluster.connect(life)
+func (c *cluster) consume(ctx, life context.Context, config SourceConfig, sink outbox.Sink) error {
+	client, err := c.connect(life)
 	if err != nil {
 		return err
 	}
-	defer c.Close()
-	channel, err := c.ensureQueue(s.config.Topics)
+	defer client.Close()
+	channel, err := client.ensureQueue(config.Topics)
 	if err != nil {
 		return err
 	}
@@ -84,14 +63,14 @@ func (s *Source) session(ctx, life context.Context, sink outbox.Sink) error {
 	if err := channel.Qos(prefetchCount, 0, false); err != nil {
 		return err
 	}
-	deliveries, err := channel.Consume(s.cluster.queue, "", false, false, false, false, nil)
+	deliveries, err := channel.Consume(c.queue, "", false, false, false, false, nil)
 	if err != nil {
 		return err
 	}
 	reading, stop := context.WithCancel(ctx)
 	defer stop()
 	arrivals, room := make(chan arrival, prefetchCount), semaphore.NewWeighted(prefetchBytes)
-	go c.receive(reading, deliveries, arrivals, room)
+	go client.receive(reading, deliveries, arrivals, room)
 
 	for {
 		var last arrival
@@ -105,7 +84,7 @@ func (s *Source) session(ctx, life context.Context, sink outbox.Sink) error {
 			if len(closed) > 0 {
 				return <-closed
 			}
-			return fmt.Errorf("the broker stopped delivering from queue %q", s.cluster.queue)
+			return fmt.Errorf("the broker stopped delivering from queue %q", c.queue)
 		}
 		batch, bytes := append(make([]outbox.Message, 0, min(1+len(arrivals), broker.BatchSize)), last.message), last.bytes
 		for len(arrivals) > 0 && len(batch) < broker.BatchSize && bytes < broker.BatchBytes {

@@ -3,6 +3,7 @@ package redis_test
 import (
 	"context"
 	"testing"
+	"time"
 
 	goredis "github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
@@ -12,12 +13,16 @@ import (
 	"github.com/postrider/postrider/internal/testdb"
 	"github.com/postrider/postrider/internal/transporttest"
 	"github.com/postrider/postrider/outbox"
-	"github.com/postrider/postrider/transport/redis"
 )
 
 func TestTheGateUndoesOvertakingAfterACrash(t *testing.T) {
+	t.Run("native", func(t *testing.T) { overtakeAfterACrash(t, native(time.Minute)) })
+	t.Run("adapted", func(t *testing.T) { overtakeAfterACrash(t, adapted(time.Minute)) })
+}
+
+func overtakeAfterACrash(t *testing.T, tr transporttest.Transport) {
 	url, client := start(t)
-	ctx, f := t.Context(), transport.On(t, url)
+	ctx, f := t.Context(), tr.On(t, url)
 	for version := range int64(6) {
 		transporttest.Send(t, f.Sink(), f.Message("s", version+1))
 	}
@@ -36,7 +41,7 @@ func TestTheGateUndoesOvertakingAfterACrash(t *testing.T) {
 	require.NoError(t, err)
 	require.Nil(t, c.Publish(ctx, []outbox.Message{f.Message("s", 1)}))
 
-	source, err := redis.NewSource(url, redis.SourceConfig{Group: "report", Topics: []string{f.Topic}})
+	source, err := tr.Source(url, "report", []string{f.Topic})
 	require.NoError(t, err)
 	stop := testdb.Background(t, func(ctx context.Context) error { return c.Run(ctx, source) })
 	testdb.WaitFor(t, "versions 4 to 6 to overtake", func() bool { return c.Stats().Held == 3 })

@@ -1,19 +1,43 @@
 package redis_test
 
 import (
+	"context"
 	"fmt"
 
+	"github.com/postrider/postrider/internal/testbroker"
+	"github.com/postrider/postrider/outbox"
 	"github.com/postrider/postrider/transport/redis"
 )
 
-// The URL is checked at once, though the server need not be up.
-func ExampleNewSource() {
-	config := redis.SourceConfig{Group: "reporting", Topics: []string{"ticket"}}
-	for _, url := range []string{"redis://localhost/0?claim_after=1m", "redis://localhost/0?subscriptions=0"} {
-		_, err := redis.NewSource(url, config)
-		fmt.Println(err)
+// A program gives the sink to a relay.Route, and the source to a consumer's Run.
+func Example() {
+	server, err := testbroker.Start(testbroker.Redis)
+	if err != nil {
+		panic(err)
 	}
-	// Output:
-	// <nil>
-	// redis: the URL parameter subscriptions must be a whole number from 1 to 256
+	defer server.Close()
+	url := server.URL() // such as redis://localhost:6379
+
+	sink, err := redis.NewSink(url)
+	if err != nil {
+		panic(err)
+	}
+	defer sink.Close()
+	source, err := redis.NewSource(url, redis.SourceConfig{Group: "reporting", Topics: []string{"ticket"}})
+	if err != nil {
+		panic(err)
+	}
+
+	ctx, stop := context.WithCancel(context.Background())
+	defer stop()
+	batch := []outbox.Message{{ID: "1", Type: "ticket.opened.v1", Topic: "ticket", Payload: []byte(`{"title":"No sound"}`)}}
+	if failures := sink.Publish(ctx, batch); failures != nil {
+		panic(failures[0])
+	}
+	_ = source.Deliver(ctx, outbox.SinkFunc(func(_ context.Context, batch []outbox.Message) []error {
+		fmt.Printf("%s %s\n", batch[0].Type, batch[0].Payload)
+		stop()
+		return nil
+	}))
+	// Output: ticket.opened.v1 {"title":"No sound"}
 }

@@ -1,10 +1,13 @@
 package redis_test
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"net/url"
-	"slices"
+	"os/exec"
 	"testing"
+	"time"
 
 	"github.com/ThreeDotsLabs/watermill-redisstream/pkg/redisstream"
 	goredis "github.com/redis/go-redis/v9"
@@ -18,24 +21,25 @@ import (
 	"github.com/postrider/postrider/transport/redis"
 )
 
-func withParameter(text, name, value string) string {
-	parsed, _ := url.Parse(text)
-	query := parsed.Query()
-	query.Set(name, value)
-	parsed.RawQuery = query.Encode()
-	return parsed.String()
+func TestMain(m *testing.M) {
+	transporttest.ExamplesNeed(exec.LookPath("redis-server"))
+	m.Run()
 }
 
-var transport = transporttest.Transport{
-	OneAtATime: true,
-	Server:     func(t *testing.T) transporttest.Server { return testbroker.Get(t, testbroker.Redis) },
-	Sink:       func(url string) (outbox.Sink, error) { return redis.NewSink(url) },
-	Source: func(url, group string, topics []string) (outbox.Source, error) {
-		return redis.NewSource(withParameter(url, "claim_after", "1s"), redis.SourceConfig{Group: group, Topics: topics})
-	},
+func native(claimAfter time.Duration) transporttest.Transport {
+	return transporttest.Transport{
+		Server: func(t *testing.T) transporttest.Server { return testbroker.Get(t, testbroker.Redis) },
+		Sink:   func(url string) (outbox.Sink, error) { return redis.NewSink(url) },
+		Source: func(url, group string, topics []string) (outbox.Source, error) {
+			return redis.NewSource(transporttest.With(url, "claim_after="+claimAfter.String()), redis.SourceConfig{Group: group, Topics: topics})
+		},
+	}
 }
 
-func TestConformance(t *testing.T) { transporttest.Run(t, transport) }
+// No test that passes with this waits for claim_after.
+var transport = native(time.Hour)
+
+func TestConformance(t *testing.T) { transporttest.Run(t, native(time.Second)) }
 
 func start(t *testing.T) (url string, client *goredis.Client) {
 	server := testbroker.Get(t, testbroker.Redis)
@@ -100,20 +104,55 @@ func TestTheSourceOutlastsAServerThatLostItsData(t *testing.T) {
 	inbox.Wait(t, 2)
 }
 
-func TestSeveralSubscriptionsMakeBatches(t *testing.T) {
+func TestAStreamThatRefusesHoldsUpNoOther(t *testing.T) {
 	url, client := start(t)
-	f, inbox := transport.On(t, withParameter(url, "subscriptions", "8")), &transporttest.Inbox{}
-	transporttest.Send(t, f.Sink(), f.Messages("s", 200)...)
-	var sizes []int
-	stop := f.Subscribe("main", outbox.SinkFunc(func(ctx context.Context, batch []outbox.Message) []error {
-		if sizes = append(sizes, len(batch)); len(sizes) == 1 {
-			testdb.WaitFor(t, "every subscription to have an entry", func() bool {
-				return client.XPending(ctx, f.Topic, "main_"+f.Topic).Val().Count >= 3*8
-			})
-		}
-		return inbox.Publish(ctx, batch)
-	}))
-	inbox.Wait(t, 200)
+	f := transport.On(t, url)
+	require.NoError(t, client.Set(t.Context(), "taken", "not a stream", 0).Err())
+	batch := f.Messages("s", 2)
+	batch[0].Topic = "taken"
+	results := f.Sink().Publish(t.Context(), batch)
+	require.Len(t, results, 2)
+	transporttest.RequireOutage(t, 1, results[:1])
+	assert.ErrorContains(t, results[0], `topic "taken": WRONGTYPE`)
+	assert.NoError(t, results[1])
+}
+
+func TestAMemberThatStopsHandsOverAtOnce(t *testing.T) {
+	url, client := start(t)
+	f := transport.On(t, url)
+	sent := f.Messages("s", 2500)
+	transporttest.Send(t, f.Sink(), sent...)
+	stop := f.Subscribe("main", away)
+	testdb.WaitFor(t, "a batch to be taken", func() bool { return pending(t, client, f).Count >= 2000 })
 	stop()
-	assert.Greater(t, slices.Max(sizes), 1)
+
+	inbox := &transporttest.Inbox{}
+	stop = f.Subscribe("main", inbox)
+	assert.Equal(t, sent, inbox.Wait(t, len(sent)))
+	stop()
+	assert.Zero(t, pending(t, client, f).Count)
+}
+
+func TestKeepsABatchWhileTheSinkIsAway(t *testing.T) {
+	url, client := start(t)
+	f := native(time.Second).On(t, url)
+	transporttest.Send(t, f.Sink(), f.Message("s", 1))
+	f.Subscribe("main", away)
+	var last time.Duration
+	testdb.WaitFor(t, "the entry's age to start again", func() bool {
+		entries := client.XPendingExt(t.Context(), &goredis.XPendingExtArgs{Stream: f.Topic, Group: "main_" + f.Topic, Start: "-", End: "+", Count: 1}).Val()
+		if len(entries) == 0 {
+			return false
+		}
+		defer func() { last = entries[0].Idle }()
+		return entries[0].Idle < last
+	})
+}
+
+var away = outbox.SinkFunc(func(_ context.Context, batch []outbox.Message) []error {
+	return outbox.FailAll(len(batch), outbox.Unavailable(errors.New("the database is away"), 0))
+})
+
+func pending(t *testing.T, client *goredis.Client, f *transporttest.Fixture) *goredis.XPending {
+	return cmp.Or(client.XPending(t.Context(), f.Topic, "main_"+f.Topic).Val(), &goredis.XPending{})
 }

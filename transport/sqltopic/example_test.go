@@ -3,23 +3,43 @@ package sqltopic_test
 import (
 	"context"
 	"fmt"
-	"log"
-	"os"
 
+	"github.com/postrider/postrider/internal/testdb"
 	"github.com/postrider/postrider/outbox"
 	"github.com/postrider/postrider/transport/sqltopic"
 )
 
-func ExampleNewSource() {
-	var reports outbox.Sink // a consumer
-
-	source, err := sqltopic.NewSource(os.Getenv("TOPICS_DB"), sqltopic.SourceConfig{Group: "reporting", Topics: []string{"ticket"}})
+// A program gives the sink to a relay.Route, and the source to a consumer's Run.
+func Example() {
+	server, err := testdb.StartServer()
 	if err != nil {
-		log.Fatal(err)
+		panic(err)
 	}
-	if err := source.Deliver(context.Background(), reports); err != nil {
-		log.Fatal(err)
+	defer server.Close()
+	url := server.URL("postgres") // such as postgres://localhost/topics
+
+	sink, err := sqltopic.NewSink(url)
+	if err != nil {
+		panic(err)
 	}
+	defer sink.Close()
+	source, err := sqltopic.NewSource(url, sqltopic.SourceConfig{Group: "reporting", Topics: []string{"ticket"}})
+	if err != nil {
+		panic(err)
+	}
+
+	ctx, stop := context.WithCancel(context.Background())
+	defer stop()
+	batch := []outbox.Message{{ID: "1", Type: "ticket.opened.v1", Topic: "ticket", Payload: []byte(`{"title":"No sound"}`)}}
+	if failures := sink.Publish(ctx, batch); failures != nil {
+		panic(failures[0])
+	}
+	_ = source.Deliver(ctx, outbox.SinkFunc(func(_ context.Context, batch []outbox.Message) []error {
+		fmt.Printf("%s %s\n", batch[0].Type, batch[0].Payload)
+		stop()
+		return nil
+	}))
+	// Output: ticket.opened.v1 {"title":"No sound"}
 }
 
 func ExampleWatermillTopic() {

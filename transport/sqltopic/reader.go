@@ -4,14 +4,12 @@ import (
 	"context"
 	"database/sql"
 	"encoding/json"
-	"errors"
 	"slices"
-	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"github.com/postrider/postrider/internal/broker"
 	"github.com/postrider/postrider/internal/holes"
-	"github.com/postrider/postrider/internal/retry"
 	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/outbox"
 	"github.com/postrider/postrider/transport/watermill"
@@ -119,7 +117,12 @@ func (r *reader) advance(ctx context.Context, tx *sqldb.Tx, sink outbox.Sink) (d
 		last := found[len(found)-1]
 		// The read may have stopped at a limit, and so says nothing of what lies above it.
 		highest, settled = max(highest, last), min(settled, last)
-		if err := r.offer(ctx, tx, sink, batch); err != nil {
+		// A process that freezes loses its transaction, and so its turn.
+		err := broker.Offer(ctx, sink, batch, r.db.Timeout/4, func() error {
+			_, err := tx.Exec("SELECT")
+			return err
+		})
+		if err != nil {
 			return false, err
 		}
 	}
@@ -200,24 +203,4 @@ func (r *reader) read(tx *sqldb.Tx, wanted []holes.Range) (batch []outbox.Messag
 				ORDER BY "offset" LIMIT $1) first) sized
 		WHERE coalesce(bytes_before, 0) < $2 ORDER BY "offset"`, r.BatchSize, r.BatchBytes, ranges)
 	return batch, found, err
-}
-
-// offer passes the batch to the sink, and meanwhile shows the server that this
-// process is alive. One that freezes loses its transaction, and so its turn.
-func (r *reader) offer(ctx context.Context, tx *sqldb.Tx, sink outbox.Sink, batch []outbox.Message) error {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	done := make(chan error)
-	go func() { done <- retry.Deliver(ctx, sink, batch) }()
-	for {
-		select {
-		case err := <-done:
-			return err
-		case <-time.After(r.db.Timeout / 4):
-			if _, err := tx.Exec("SELECT"); err != nil {
-				cancel()
-				return errors.Join(err, <-done)
-			}
-		}
-	}
 }

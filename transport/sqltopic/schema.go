@@ -3,7 +3,7 @@
 // watermill-sql v3 with BYTEA payloads: its publisher writes them, and its
 // subscriber reads them when given [Schema] and [Offsets].
 //
-// A [Source] reads in batches, and loses nothing of what a [Sink] or any other
+// A source reads in batches, and loses nothing of what a [Sink] or any other
 // publisher commits. No open transaction holds it up, and it stores no
 // transaction id, so a dump and restore changes nothing. Rows are never deleted.
 package sqltopic

@@ -1,7 +1,6 @@
 package sqltopic
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -19,6 +18,9 @@ import (
 // that has frozen keeps its turn.
 const patience = 10 * time.Second
 
+// firstWait follows a message, and doubles until it reaches the PollInterval.
+const firstWait = 4 * time.Millisecond
+
 // SourceConfig holds a source's settings.
 type SourceConfig struct {
 	// Group names the reader, and is required. A new group starts at the beginning.
@@ -30,70 +32,80 @@ type SourceConfig struct {
 	BatchSize int
 	// BatchBytes ends a batch once its payloads reach this size, 8 MiB by default.
 	BatchBytes int
-	// PollInterval is the longest wait between looks at an idle topic, 250 ms by
-	// default. The wait is shorter just after a message.
+	// PollInterval is the time between an idle source's looks at its topics, one
+	// at a time, 250 ms by default. It looks sooner just after a message.
 	PollInterval time.Duration
 	// Logger is slog.Default() by default.
 	Logger *slog.Logger
 }
 
-// A Source feeds a sink from topics' tables. It keeps each group's place in the
-// table postrider_topic_offsets.
-type Source struct {
+type source struct {
 	databaseURL string
 	config      SourceConfig
 }
 
-// NewSource returns a source on "postgres://…". It has connections only while it delivers.
-func NewSource(databaseURL string, config SourceConfig) (*Source, error) {
+// NewSource returns a source on "postgres://…", which keeps its group's place in
+// the table postrider_topic_offsets. It has connections only while it delivers.
+func NewSource(databaseURL string, config SourceConfig) (outbox.Source, error) {
 	err := errors.Join(setting.Default("BatchSize", &config.BatchSize, broker.BatchSize),
 		setting.Default("BatchBytes", &config.BatchBytes, broker.BatchBytes),
 		setting.Default("PollInterval", &config.PollInterval, 250*time.Millisecond))
-	if err == nil {
-		config.Topics, err = broker.Subscription(config.Group, config.Topics, broker.NotEmpty)
-	}
 	if err != nil {
 		return nil, fmt.Errorf("sqltopic: %w", err)
 	}
-	config.Logger = cmp.Or(config.Logger, slog.Default())
+	checked, err := broker.SourceConfig{Group: config.Group, Topics: config.Topics, Logger: config.Logger}.Checked("sqltopic", broker.NotEmpty)
+	if err != nil {
+		return nil, err
+	}
+	config.Topics, config.Logger = checked.Topics, checked.Logger
 	db, err := open(databaseURL)
 	if err != nil {
 		return nil, err
 	}
-	return &Source{databaseURL: databaseURL, config: config}, db.Pool.Close()
+	return &source{databaseURL: databaseURL, config: config}, db.Pool.Close()
 }
 
 // Deliver feeds sink until ctx ends, from all topics at once.
-func (s *Source) Deliver(ctx context.Context, sink outbox.Sink) error {
+func (s *source) Deliver(ctx context.Context, sink outbox.Sink) error {
 	db, err := open(s.databaseURL)
 	if err != nil {
 		return err
 	}
 	defer db.Pool.Close()
 	db = db.WithTimeout(patience)
+	// The idle readers share one ticker, so that more topics mean no more queries.
+	poll := time.NewTicker(s.config.PollInterval)
+	defer poll.Stop()
 	var running sync.WaitGroup
 	for _, topic := range s.config.Topics {
-		running.Go(func() { s.follow(ctx, &reader{SourceConfig: s.config, db: db, topic: topic}, sink) })
+		r := &reader{SourceConfig: s.config, db: db, topic: topic}
+		running.Go(func() { r.follow(ctx, sink, poll.C) })
 	}
 	running.Wait()
 	return nil
 }
 
-func (s *Source) follow(ctx context.Context, r *reader, sink outbox.Sink) {
-	idle := retry.Backoff{Min: 4 * time.Millisecond, Max: s.config.PollInterval}
-	for failures, misses := 0, 0; ctx.Err() == nil; {
+func (r *reader) follow(ctx context.Context, sink outbox.Sink, poll <-chan time.Time) {
+	for failures, wait := 0, firstWait; ctx.Err() == nil; {
 		delivered, err := r.deliverBatch(ctx, sink)
 		switch {
 		case ctx.Err() != nil:
 		case err != nil:
 			failures++
-			s.config.Logger.Warn("reading the topic failed; trying again", "topic", r.topic, "group", r.Group, "error", err)
+			r.Logger.Warn("reading the topic failed; trying again", "topic", r.topic, "error", err)
 			retry.Sleep(ctx, retry.Outage.Delay(failures, err))
 		case delivered:
-			failures, misses = 0, 0
+			failures, wait = 0, firstWait
 		default:
-			failures, misses = 0, misses+1
-			retry.Sleep(ctx, idle.Delay(misses, nil))
+			failures = 0
+			next := poll
+			if wait < r.PollInterval {
+				next, wait = time.After(wait), 2*wait
+			}
+			select {
+			case <-next:
+			case <-ctx.Done():
+			}
 		}
 	}
 }

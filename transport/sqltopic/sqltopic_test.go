@@ -18,11 +18,15 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/postrider/postrider/internal/testdb"
+	"github.com/postrider/postrider/internal/transporttest"
 	"github.com/postrider/postrider/outbox"
 	"github.com/postrider/postrider/transport/sqltopic"
 )
 
-func TestMain(m *testing.M) { testdb.Main(m) }
+func TestMain(m *testing.M) {
+	transporttest.ExamplesNeed(testdb.Program("initdb"))
+	testdb.Main(m)
+}
 
 func event(topic, stream string, version int64) outbox.Message {
 	return outbox.Message{ID: fmt.Sprint(stream, version), Stream: outbox.Stream{Type: "ticket", ID: stream}, Version: version,

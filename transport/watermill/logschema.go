@@ -66,21 +66,15 @@ func NewLogSchema(store *outbox.Store, config LogConfig) (watermillsql.SchemaAda
 }
 
 func (s logSchema) InsertQuery(topic string, messages message.Messages) (watermillsql.Query, error) {
-	columns := []string{"uuid", "stream_id", "type", "topic", "key", "content_type", "headers", "payload"}
-	rows := sqldb.NewSet(columns...)
+	rows := sqldb.NewSet("uuid text", "stream_id text", "type text", "topic text", "key text", "content_type text", "headers jsonb", "payload bytea")
 	for _, m := range messages {
 		if err := s.add(rows, topic, m); err != nil {
 			return watermillsql.Query{}, fmt.Errorf("message %.80q: %w", m.UUID, err)
 		}
 	}
-	var args []any
-	for i := range columns {
-		args = append(args, rows.Array(i))
-	}
-	return watermillsql.Query{
-		Query: s.db.Rewrite(`SELECT postrider.append_watermill($1, $2, $3, $4, $5, $6, $7, $8, $9)`),
-		Args:  append(args, s.config.MaxPayloadBytes),
-	}, nil
+	query, args := s.db.Bind(`SELECT postrider.append_watermill(array_agg(uuid), array_agg(stream_id), array_agg(type), array_agg(topic),
+		array_agg(key), array_agg(content_type), array_agg(headers), array_agg(payload), $1) FROM {set}`, s.config.MaxPayloadBytes, rows)
+	return watermillsql.Query{Query: query, Args: args}, nil
 }
 
 func (s logSchema) add(rows *sqldb.Set, topic string, m *message.Message) (err error) {

@@ -109,7 +109,7 @@ func (keepOpen) Close() error { return nil }
 
 func TestAKeyKeepsItsKafkaPartition(t *testing.T) {
 	server, store := testbroker.Get(t, testbroker.Kafka), testdb.Open(t, testdb.PostgresURL(t))
-	sink, err := kafka.NewSink(server.URL()+"?partitioner=sarama&partitions=7", kafka.SinkConfig{})
+	sink, err := kafka.NewSink(server.URL() + "?partitioner=sarama&partitions=7")
 	require.NoError(t, err)
 	defer sink.Close()
 	marshaler := watermillkafka.NewWithPartitioningMarshaler(watermill.KeyFromMetadata("key"))
