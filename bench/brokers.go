@@ -55,18 +55,13 @@ func (l *lab) compareOnBroker(name string, kind testbroker.Kind, events int, goa
 	l.cleanup(func() { _, _ = sink.Close(), publisher.Close() })
 
 	var reading []float64
-	ours := func() float64 {
-		topic := l.newTopic(server, sink)
-		perSecond := l.drain(store, relay.Route{Sink: sink, Topic: func(outbox.Message) string { return topic }}, w.events)
-		reading = append(reading, l.readBack(server, topic, w.events))
-		return perSecond
-	}
+	ours := l.relayThrough(server.URL(), sink, store, w.events, &reading)
 	theirs := func(t tuning) func() float64 {
 		return func() float64 {
-			topic := l.newTopic(server, sink)
+			topic := l.newTopic(server.URL(), sink)
 			to := &destination{publish: func(m *message.Message) error { return publisher.Publish(topic, m) }}
 			perSecond := l.forward(store, t, to, w.events)
-			l.readBack(server, topic, int(to.count.Load()))
+			l.readBack(server.URL(), topic, int(to.count.Load()))
 			return perSecond
 		}
 	}
@@ -74,18 +69,28 @@ func (l *lab) compareOnBroker(name string, kind testbroker.Kind, events int, goa
 	l.report("Reading from "+name, "/s", target{}, quantile(reading, 0.5))
 }
 
+// relayThrough returns a run that drains store to a new topic, and adds the rate of reading it back to reading.
+func (l *lab) relayThrough(url string, sink outbox.Sink, store *outbox.Store, events int, reading *[]float64) func() float64 {
+	return func() float64 {
+		topic := l.newTopic(url, sink)
+		perSecond := l.drain(store, relay.Route{Sink: sink, Topic: func(outbox.Message) string { return topic }}, events)
+		*reading = append(*reading, l.readBack(url, topic, events))
+		return perSecond
+	}
+}
+
 const greeting = "greeting"
 
-func (l *lab) startSource(server *testbroker.Server, topic string, sink outbox.SinkFunc) (stop func()) {
-	source := get(transport.OpenSource(server.URL(), topic, []string{topic}, slog.Default()))
+func (l *lab) startSource(url, topic string, sink outbox.SinkFunc) (stop func()) {
+	source := get(transport.OpenSource(url, topic, []string{topic}, slog.Default()))
 	return l.background(func(ctx context.Context) error { return source.Deliver(ctx, sink) })
 }
 
 // newTopic passes one message through a new topic, so that all that stores it exists before a run.
-func (l *lab) newTopic(server *testbroker.Server, sink outbox.Sink) string {
+func (l *lab) newTopic(url string, sink outbox.Sink) string {
 	topic := l.name("topic")
 	var received atomic.Int64
-	defer l.startSource(server, topic, func(_ context.Context, batch []outbox.Message) []error {
+	defer l.startSource(url, topic, func(_ context.Context, batch []outbox.Message) []error {
 		received.Add(int64(len(batch)))
 		return nil
 	})()
@@ -95,12 +100,12 @@ func (l *lab) newTopic(server *testbroker.Server, sink outbox.Sink) string {
 }
 
 // readBack checks what the broker has stored, and returns the rate of reading it.
-func (l *lab) readBack(server *testbroker.Server, topic string, events int) float64 {
+func (l *lab) readBack(url, topic string, events int) float64 {
 	c := &checker{}
 	var stop func()
 	defer func() { stop() }()
 	return rate(func() int {
-		stop = l.startSource(server, topic, func(_ context.Context, batch []outbox.Message) []error {
+		stop = l.startSource(url, topic, func(_ context.Context, batch []outbox.Message) []error {
 			for i := range batch {
 				if batch[i].Type != greeting {
 					c.see(batch[i].Payload)

@@ -28,6 +28,7 @@ var benchmarks = []benchmark{
 	{"nats", "a backlog to JetStream, and back", benchNATS},
 	{"kafka", "a backlog to the Kafka protocol, and back", benchKafka},
 	{"rabbitmq", "a backlog to a quorum queue, and back", benchRabbitMQ},
+	{"transports", "a backlog to SQL topics, Redis, a webhook and stdout, at two sizes", benchTransports},
 	{"project", "a backlog into a projection, with inbox and version check", benchProject},
 	{"latency", "from a write to the sink, at 40 a second", benchLatency},
 	{"streams", "the relay, with a stream for each message", benchStreams},
@@ -36,7 +37,7 @@ var benchmarks = []benchmark{
 	{"backlog", "the relay process and status, with ten times the backlog", benchBacklog},
 	{"rebuild", "a rebuild beside the live projection", benchRebuild},
 	{"snapshot", "loading a short and a long aggregate", benchSnapshot},
-	{"idle", "a relay and a consumer with nothing to do", benchIdle},
+	{"idle", "a relay, a consumer and a SQL-topic source with nothing to do", benchIdle},
 	{"helpdesk", "from a ticket command to its report row", benchHelpdesk},
 	{"trouble", "poison, held messages, gaps, holes and effects, at two sizes", benchTrouble},
 	{"history", "append, fetch, export, import, backfill, prune and erase, at two sizes", benchHistory},
@@ -54,7 +55,7 @@ func main() {
 		fmt.Fprintln(os.Stderr, "Usage: go run ./bench [-quick] [-check] [NAME…]")
 		flag.PrintDefaults()
 		for _, b := range benchmarks {
-			fmt.Fprintf(os.Stderr, "  %-10s%s\n", b.name, b.about)
+			fmt.Fprintf(os.Stderr, "  %-12s%s\n", b.name, b.about)
 		}
 	}
 	flag.Parse()
