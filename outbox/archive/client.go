@@ -4,7 +4,6 @@ import (
 	"bufio"
 	"bytes"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -12,6 +11,8 @@ import (
 	"net/url"
 	"slices"
 	"time"
+
+	json "github.com/go-json-experiment/json/v1"
 
 	"github.com/postrider/postrider/internal/setting"
 	"github.com/postrider/postrider/outbox"
@@ -151,7 +152,7 @@ func (c *Client) post(parent context.Context, endpoint string, body any, each fu
 	}
 
 	lines := bufio.NewScanner(response.Body)
-	lines.Buffer(nil, maxLineBytes)
+	lines.Buffer(make([]byte, 64<<10), maxLineBytes)
 	for lines.Scan() {
 		var f frame
 		if json.Unmarshal(lines.Bytes(), &f) != nil {

@@ -1,9 +1,9 @@
 package archive
 
 import (
+	"bufio"
 	"cmp"
 	"crypto/sha256"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -13,6 +13,8 @@ import (
 	"strings"
 	"time"
 	"unicode/utf8"
+
+	json "github.com/go-json-experiment/json/v1"
 
 	"github.com/postrider/postrider/outbox"
 )
@@ -166,7 +168,7 @@ func (h *handler) fetch(w http.ResponseWriter, r *http.Request, granted outbox.S
 	send := sender(w)
 	err := h.archive.Fetch(r.Context(), spans, func(batch []outbox.Message) error {
 		for i := range batch {
-			if err := send(frame{Message: &batch[i]}); err != nil {
+			if err := send(frame{Message: &batch[i]}, i == len(batch)-1); err != nil {
 				return err
 			}
 		}
@@ -177,7 +179,7 @@ func (h *handler) fetch(w http.ResponseWriter, r *http.Request, granted outbox.S
 	} else {
 		end.Failed = h.failed(r, err)
 	}
-	_ = send(frame{End: &end})
+	_ = send(frame{End: &end}, true)
 }
 
 func (h *handler) heads(w http.ResponseWriter, r *http.Request, granted outbox.Selection) {
@@ -198,11 +200,11 @@ func (h *handler) heads(w http.ResponseWriter, r *http.Request, granted outbox.S
 	heads, err := h.archive.Heads(r.Context(), request.Selection, after)
 	send := sender(w)
 	for i := range heads {
-		if send(frame{Head: &heads[i]}) != nil {
+		if send(frame{Head: &heads[i]}, false) != nil {
 			return
 		}
 	}
-	_ = send(frame{End: &ending{Failed: h.failed(r, err)}})
+	_ = send(frame{End: &ending{Failed: h.failed(r, err)}}, true)
 }
 
 // narrow turns "every value" into those granted, and reports whether all asked for are.
@@ -220,13 +222,18 @@ func (h *handler) failed(r *http.Request, err error) bool {
 	return err != nil
 }
 
-func sender(w http.ResponseWriter) func(frame) error {
+// sender returns a function that writes frames. The last of a batch must be flushed.
+func sender(w http.ResponseWriter) func(f frame, flush bool) error {
 	w.Header().Set("Content-Type", "application/jsonl")
 	w.Header().Set("Cache-Control", "no-store")
-	controller, encoder := http.NewResponseController(w), json.NewEncoder(w)
-	return func(f frame) error {
+	out := bufio.NewWriterSize(w, 64<<10)
+	controller, encoder := http.NewResponseController(w), json.NewEncoder(out)
+	return func(f frame, flush bool) error {
 		_ = controller.SetWriteDeadline(time.Now().Add(stallTimeout))
-		return encoder.Encode(f)
+		if err := encoder.Encode(f); err != nil || !flush {
+			return err
+		}
+		return out.Flush()
 	}
 }
 

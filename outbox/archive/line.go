@@ -3,11 +3,12 @@ package archive
 import (
 	"bytes"
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"time"
 	"unicode/utf8"
+
+	json "github.com/go-json-experiment/json/v1"
 
 	"github.com/postrider/postrider/internal/snapshot"
 	"github.com/postrider/postrider/outbox"
