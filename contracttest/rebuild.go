@@ -28,7 +28,7 @@ type history []outbox.Message
 func (h history) Fetch(_ context.Context, spans []outbox.Span, each func([]outbox.Message) error) error {
 	for _, span := range spans {
 		messages := slices.DeleteFunc(slices.Clone(h), func(m outbox.Message) bool {
-			return m.Stream != span.Stream || m.Version < span.From || m.Version > span.To
+			return m.Stream != span.Stream || m.Version < span.From || span.To > 0 && m.Version > span.To
 		})
 		slices.SortFunc(messages, func(a, b outbox.Message) int { return cmp.Compare(a.Version, b.Version) })
 		if err := each(messages); err != nil {

@@ -17,8 +17,8 @@ import (
 	"unicode/utf8"
 )
 
-// MaxWait is how long a request waits for a version.
-const MaxWait = 10 * time.Second
+// maxWait is how long a request waits for a version.
+const maxWait = 10 * time.Second
 
 var errBehind = errors.New("the report has not reached that version yet")
 
@@ -112,7 +112,7 @@ func wait(r *http.Request, reports *Reports, tenant string) error {
 	if err != nil || id == "" || version < 1 {
 		return fmt.Errorf("%w: wait_for must be TICKET:VERSION, as in 7:3", ErrInvalid)
 	}
-	ctx, cancel := context.WithTimeout(r.Context(), MaxWait)
+	ctx, cancel := context.WithTimeout(r.Context(), maxWait)
 	defer cancel()
 	if err = reports.WaitForTicket(ctx, tenant, id, version); err != nil && ctx.Err() != nil {
 		return errBehind

@@ -15,6 +15,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/postrider/postrider/consumer"
 	"github.com/postrider/postrider/internal/cli"
 	"github.com/postrider/postrider/outbox"
 	"github.com/postrider/postrider/relay"
@@ -50,9 +51,8 @@ whose names start with "demo-". It exits with 0 only if the report matches the t
 				return cli.Usagef("tickets must be at least 2")
 			}
 			d.out = cmd.OutOrStdout()
-			closeStores, err := d.openStores(*db)
-			defer closeStores()
-			if err != nil {
+			defer d.closeStores()
+			if err := d.openStores(*db); err != nil {
 				return err
 			}
 			d.traffic = traffic{tickets.NewRepository(d.ticketsStore), rand.New(rand.NewPCG(d.seed, 0))}
@@ -72,38 +72,44 @@ whose names start with "demo-". It exits with 0 only if the report matches the t
 	return cmd
 }
 
-func (d *demo) openStores(db cli.Database) (closeAll func(), err error) {
-	closeAll = func() {
-		for _, store := range []*outbox.Store{d.ticketsStore, d.reportingStore} {
-			if store != nil {
-				_ = store.Close()
-			}
-		}
-		_ = os.RemoveAll(d.dir)
-	}
+func (d *demo) openStores(db cli.Database) (err error) {
 	if db.URL != "" {
 		d.ticketsStore, err = db.Open()
 		d.reportingStore = d.ticketsStore
-		return closeAll, err
+		return err
 	}
 	if d.dir, err = os.MkdirTemp("", "helpdesk-"); err != nil {
-		return closeAll, err
+		return err
 	}
 	db.URL = "sqlite:" + filepath.Join(d.dir, "tickets.db")
 	if d.ticketsStore, err = db.Open(); err != nil {
-		return closeAll, err
+		return err
 	}
 	db.URL = "sqlite:" + filepath.Join(d.dir, "reporting.db")
 	d.reportingStore, err = db.Open()
-	return closeAll, err
+	return err
+}
+
+func (d *demo) closeStores() {
+	for _, store := range []*outbox.Store{d.ticketsStore, d.reportingStore} {
+		if store != nil {
+			_ = store.Close()
+		}
+	}
+	_ = os.RemoveAll(d.dir)
+}
+
+func (d *demo) newReports(ctx context.Context, config consumer.Config) (*reporting.Reports, error) {
+	reports, err := reporting.New(d.reportingStore, config)
+	if err != nil {
+		return nil, err
+	}
+	return reports, reports.Migrate(ctx)
 }
 
 func (d *demo) run(ctx context.Context) error {
-	reports, err := reporting.New(d.reportingStore, reporting.Config())
+	reports, err := d.newReports(ctx, reporting.Config())
 	if err != nil {
-		return err
-	}
-	if err := reports.Migrate(ctx); err != nil {
 		return err
 	}
 	fmt.Fprintf(d.out, "Running %d tickets for %d tenants on %s: command -> outbox -> relay -> consumer -> report\n\n",
@@ -178,8 +184,8 @@ func (h warningsOnly) WithAttrs(attrs []slog.Attr) slog.Handler {
 // disorder is a bad broker: it repeats a quarter of each batch, shuffles it all,
 // and delivers it in pieces.
 type disorder struct {
-	consumer outbox.Sink
-	random   *rand.Rand
+	next   outbox.Sink
+	random *rand.Rand
 }
 
 // KeepsOrder has the relay hand over whole streams, so that there is an order to spoil.
@@ -192,7 +198,7 @@ func (d disorder) Publish(ctx context.Context, batch []outbox.Message) []error {
 	}
 	d.random.Shuffle(len(messages), func(i, j int) { messages[i], messages[j] = messages[j], messages[i] })
 	for piece := range slices.Chunk(messages, len(messages)/8+1) {
-		if err := cmp.Or(d.consumer.Publish(ctx, piece)...); err != nil {
+		if err := cmp.Or(d.next.Publish(ctx, piece)...); err != nil {
 			return outbox.FailAll(len(batch), err)
 		}
 	}

@@ -100,15 +100,6 @@ func Backfill(ctx context.Context, store *outbox.Store, config BackfillConfig) (
 	return done, fmt.Errorf("archive: backfill %q: %w", config.Name, err)
 }
 
-// breather is the pause that lets other writers in after a batch. On SQLite they
-// poll for the one write lock, and would seldom find it free.
-func breather(store *outbox.Store, batchStarted time.Time) time.Duration {
-	if store.Dialect() == outbox.SQLite {
-		return min(time.Since(batchStarted), 100*time.Millisecond)
-	}
-	return 0
-}
-
 func backfillBatch(ctx context.Context, store *outbox.Store, tx *sqldb.Tx, config BackfillConfig, limit int) (p BackfillProgress, read int, err error) {
 	if err := tx.Row(`INSERT INTO postrider.backfills (name) VALUES ($1) ON CONFLICT (name) DO UPDATE SET name = excluded.name
 		RETURNING last_key, rows_read, appended`, config.Name).Scan(&p.LastKey, &p.Rows, &p.Appended); err != nil {

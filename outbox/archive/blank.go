@@ -7,8 +7,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
 	"strings"
 	"time"
 
@@ -17,14 +15,6 @@ import (
 	"github.com/postrider/postrider/internal/wire"
 	"github.com/postrider/postrider/outbox"
 )
-
-func versionSet(versions map[outbox.Stream]int64) *sqldb.Set {
-	set := newStreamSet("high bigint")
-	for _, s := range slices.SortedFunc(maps.Keys(versions), outbox.Stream.Compare) {
-		set.Add(s.Tenant, s.Type, s.ID, versions[s])
-	}
-	return set
-}
 
 // blankMessages takes an empty payload as $1.
 const blankMessages = `UPDATE postrider.messages SET payload = $1, headers = '', flags = flags | 2 WHERE flags & 2 = 0 AND `

@@ -94,17 +94,16 @@ func (e *eraser) eraseTenant(ctx context.Context, tenant string) error {
 			ON CONFLICT (tenant) DO UPDATE SET erased_at = excluded.erased_at`, tenant)
 		return err
 	})
-	for after := (outbox.Stream{Tenant: tenant}); err == nil; {
-		var heads []outbox.Head
-		if heads, err = e.store.Heads(ctx, outbox.Selection{Tenants: []string{tenant}}, after); len(heads) == 0 {
-			break
-		}
+	if err != nil {
+		return err
+	}
+	err = eachPage(ctx, e.store, outbox.Selection{Tenants: []string{tenant}}, outbox.Stream{Tenant: tenant}, func(heads []outbox.Head) error {
 		streams := make([]outbox.Stream, len(heads))
 		for i, head := range heads {
-			streams[i], after = head.Stream, head.Stream
+			streams[i] = head.Stream
 		}
-		err = e.eraseStreams(ctx, streams)
-	}
+		return e.eraseStreams(ctx, streams)
+	})
 	if err != nil {
 		return err
 	}

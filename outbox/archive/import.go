@@ -1,7 +1,6 @@
 package archive
 
 import (
-	"bufio"
 	"bytes"
 	"context"
 	"database/sql"
@@ -11,9 +10,6 @@ import (
 	"maps"
 	"slices"
 	"time"
-
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 
 	"github.com/postrider/postrider/internal/snapshot"
 	"github.com/postrider/postrider/internal/sqldb"
@@ -66,41 +62,6 @@ func Import(ctx context.Context, store *outbox.Store, r io.Reader, config Import
 		return Imported{}, fmt.Errorf("archive: nothing was imported: %w", err)
 	}
 	return im.Imported, nil
-}
-
-func readLines(store *outbox.Store, r io.Reader, each func([]line) error) error {
-	scanner := bufio.NewScanner(transform.NewReader(r, unicode.BOMOverride(transform.Nop)))
-	scanner.Buffer(nil, maxLineBytes)
-	var batch []line
-	var bad error
-	number, size := int64(1), 0
-	for ; scanner.Scan(); number++ {
-		text := bytes.Trim(scanner.Bytes(), " \t\r\uFEFF") // joined files have a BOM each
-		if len(text) == 0 {
-			continue
-		}
-		var l line
-		if l, bad = parseLine(store, text); bad != nil {
-			break
-		}
-		l.number = number
-		if batch, size = append(batch, l), size+len(text); len(batch) == outbox.DefaultBatchSize || size >= outbox.DefaultBatchBytes {
-			if err := each(batch); err != nil {
-				return err
-			}
-			batch, size = batch[:0], 0
-		}
-	}
-	if errors.Is(scanner.Err(), bufio.ErrTooLong) {
-		bad = fmt.Errorf("it is longer than %d bytes", maxLineBytes)
-	} else if scanner.Err() != nil {
-		bad = scanner.Err()
-	}
-	// The lines before a bad one may hold an earlier fault.
-	if err := each(batch); err != nil || bad == nil {
-		return err
-	}
-	return &LineError{number, bad}
 }
 
 type importer struct {

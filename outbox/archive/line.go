@@ -1,14 +1,18 @@
 package archive
 
 import (
+	"bufio"
 	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
+	"io"
 	"time"
 	"unicode/utf8"
 
 	json "github.com/go-json-experiment/json/v1"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 
 	"github.com/postrider/postrider/internal/snapshot"
 	"github.com/postrider/postrider/outbox"
@@ -117,4 +121,39 @@ func normalize(store *outbox.Store, m *outbox.Message) error {
 
 func fillDefaults(m *outbox.Message) {
 	m.Topic, m.ContentType = cmp.Or(m.Topic, m.Stream.Type, m.Type), cmp.Or(m.ContentType, outbox.ContentTypeJSON)
+}
+
+func readLines(store *outbox.Store, r io.Reader, each func([]line) error) error {
+	scanner := bufio.NewScanner(transform.NewReader(r, unicode.BOMOverride(transform.Nop)))
+	scanner.Buffer(nil, maxLineBytes)
+	var batch []line
+	var bad error
+	number, size := int64(1), 0
+	for ; scanner.Scan(); number++ {
+		text := bytes.Trim(scanner.Bytes(), " \t\r\uFEFF") // joined files have a BOM each
+		if len(text) == 0 {
+			continue
+		}
+		var l line
+		if l, bad = parseLine(store, text); bad != nil {
+			break
+		}
+		l.number = number
+		if batch, size = append(batch, l), size+len(text); len(batch) == outbox.DefaultBatchSize || size >= outbox.DefaultBatchBytes {
+			if err := each(batch); err != nil {
+				return err
+			}
+			batch, size = batch[:0], 0
+		}
+	}
+	if errors.Is(scanner.Err(), bufio.ErrTooLong) {
+		bad = fmt.Errorf("it is longer than %d bytes", maxLineBytes)
+	} else if scanner.Err() != nil {
+		bad = scanner.Err()
+	}
+	// The lines before a bad one may hold an earlier fault.
+	if err := each(batch); err != nil || bad == nil {
+		return err
+	}
+	return &LineError{number, bad}
 }

@@ -53,15 +53,10 @@ type Pruned struct {
 // It never deletes what a route has yet to send, nor the log's last message, and
 // a stream's versions go on as before.
 func Prune(ctx context.Context, store *outbox.Store, retention Retention) (Pruned, error) {
-	p := pruner{store: store}
 	err := retention.check()
-	p.Retention = retention
-	for after := (outbox.Stream{}); err == nil; {
-		var heads []outbox.Head
-		if heads, err = store.Heads(ctx, outbox.Selection{}, after); len(heads) == 0 {
-			break
-		}
-		after, err = heads[len(heads)-1].Stream, p.pruneStreams(ctx, heads)
+	p := pruner{Retention: retention, store: store}
+	if err == nil {
+		err = eachPage(ctx, store, outbox.Selection{}, outbox.Stream{}, func(heads []outbox.Head) error { return p.pruneStreams(ctx, heads) })
 	}
 	if err == nil && retention.Unordered {
 		err = p.pruneUnordered(ctx)

@@ -4,41 +4,14 @@ import (
 	"context"
 	"database/sql"
 	"encoding/json"
-	"errors"
 	"maps"
 	"slices"
 	"time"
 
-	"github.com/postrider/postrider/internal/retry"
 	"github.com/postrider/postrider/internal/snapshot"
 	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/outbox"
 )
-
-// sameStream joins a row s of a streamSet to the rows t of its stream.
-const sameStream = `t.tenant = s.tenant AND t.stream_type = s.stream_type AND t.stream_id = s.stream_id`
-
-// ofStream finds the messages m of a row t of the streams table.
-const ofStream = `FROM postrider.messages m WHERE m.tenant = t.tenant AND m.stream_type = t.stream_type AND m.stream_id = t.stream_id`
-
-// oldestHeld is [outbox.Head.Oldest] for a row t of the streams table.
-const oldestHeld = `coalesce((SELECT m.version ` + ofStream + ` AND m.version > 0 ORDER BY m.version LIMIT 1), t.version + 1)`
-
-func newStreamSet(columns ...string) *sqldb.Set {
-	return sqldb.NewSet(append([]string{"tenant text", "stream_type text", "stream_id text"}, columns...)...)
-}
-
-func streamSet(streams []outbox.Stream) *sqldb.Set {
-	set := newStreamSet()
-	for _, s := range streams {
-		set.Add(s.Tenant, s.Type, s.ID)
-	}
-	return set
-}
-
-func distinct(streams []outbox.Stream) []outbox.Stream {
-	return slices.Compact(slices.SortedFunc(slices.Values(streams), outbox.Stream.Compare))
-}
 
 // A writer appends to many streams in a few statements, where Append would take
 // a round trip for each.
@@ -93,8 +66,6 @@ func (w *writer) add(m outbox.Message) int64 {
 func (w *writer) addSnapshot(s snapshot.Snapshot) {
 	w.drawers, w.snapshots = append(w.drawers, drawer{true, len(w.snapshots)}), append(w.snapshots, s)
 }
-
-var errOvertaken = errors.New("another transaction appended to one of the streams meanwhile")
 
 // flush writes the streams' rows and only then draws positions, as an append does.
 func (w *writer) flush(ctx context.Context) error {
@@ -156,33 +127,6 @@ func (w *writer) advanceStreams() error {
 		ON CONFLICT (tenant, stream_type, stream_id) DO UPDATE
 		SET version = t.version + excluded.version, erased = excluded.erased, updated_at = excluded.updated_at
 		RETURNING tenant, stream_type, stream_id, version`, set)
-}
-
-// yielding runs work in a transaction that gives way to live writers: it waits
-// for a lock for less than the time after which PostgreSQL would pick the victim
-// of a deadlock, and then starts again. work is told how often it has had to.
-// prelude is SQL that PostgreSQL runs before the transaction takes a snapshot.
-func yielding(ctx context.Context, db sqldb.DB, prelude string, work func(tx *sqldb.Tx, retries int) error) error {
-	backoff := retry.Backoff{Min: 2 * time.Millisecond, Max: time.Second}
-	for retries := 0; ; retries++ {
-		err := db.Update(ctx, func(tx *sqldb.Tx) error {
-			if tx.IsPostgres() {
-				if _, err := tx.Exec(`SET LOCAL lock_timeout = '250ms';` + prelude); err != nil {
-					return err
-				}
-			}
-			if err := tx.Guard(time.Minute); err != nil {
-				return err
-			}
-			return work(tx, retries)
-		})
-		if !sqldb.IsContention(err) && !errors.Is(err, errOvertaken) {
-			return err
-		}
-		if !retry.Sleep(ctx, backoff.Delay(retries+1, nil)) {
-			return errors.Join(ctx.Err(), err)
-		}
-	}
 }
 
 // erasedTenants returns when each tenant of the streams was erased, if it was.

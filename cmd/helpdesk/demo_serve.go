@@ -44,11 +44,8 @@ func (d *demo) serve(ctx context.Context) error {
 	config := reporting.Config()
 	config.Handlers = append(config.Handlers, planted.handler())
 	config.Archive = &stubbornArchive{d.ticketsStore, ops, planted.lost, time.Now()}
-	reports, err := reporting.New(d.reportingStore, config)
+	reports, err := d.newReports(ctx, config)
 	if err != nil {
-		return err
-	}
-	if err := reports.Migrate(ctx); err != nil {
 		return err
 	}
 	routes, err := d.relay(demoRoute(reports), planted.route(reports))
