@@ -6,6 +6,7 @@ import (
 
 	"github.com/postrider/postrider/consumer"
 	"github.com/postrider/postrider/contracttest"
+	"github.com/postrider/postrider/internal/testfail"
 	"github.com/postrider/postrider/outbox"
 )
 
@@ -68,20 +69,49 @@ func TestContractOrdersToBilling(t *testing.T) {
 	}.Run(t, messages)
 }
 
+// In a test, t is its *testing.T. Here it prints the failures.
+func ExampleBind() {
+	testfail.Print(func(t testing.TB) {
+		store := contracttest.NewStore(t)
+		messages := contracttest.Capture(t, store, func() error { return PlaceOrder(t.Context(), store, "17", 250) })
+		contracttest.Expect(t, messages, "order.placed.v1")
+		contracttest.Bind(t, messages, billingHandlers...)
+
+		messages[0].Payload = []byte(`{"order_id":"17","cents":"250"}`) // as if the producer had changed
+		contracttest.Bind(t, messages, billingHandlers...)
+	})
+	// Output:
+	// contracttest: the events do not fit the consumer:
+	//   - event "order.placed.v1" (version 1 of "/order/17"): field "cents": expected an integer (int64), got a string: "250"
+}
+
 // The producer's side of a contract between two repositories.
 func ExampleSatisfy() {
-	var t *testing.T // your test's
-	store := contracttest.NewStore(t)
-	messages := contracttest.Capture(t, store, func() error { return PlaceOrder(t.Context(), store, "17", 250) })
+	testfail.Print(func(t testing.TB) {
+		store := contracttest.NewStore(t)
+		messages := contracttest.Capture(t, store, func() error { return PlaceOrder(t.Context(), store, "17", 250) })
+		contracttest.RecordSamples(t, "testdata/events.json", messages)
+		contracttest.Satisfy(t, "testdata/consumers/*.json", messages)
 
-	contracttest.RecordSamples(t, "testdata/events.json", messages)
-	contracttest.Satisfy(t, "testdata/consumers/*.json", messages)
+		messages[0].Topic = "sales" // as if the producer had changed
+		contracttest.Satisfy(t, "testdata/consumers/*.json", messages)
+	})
+	// Output:
+	// contracttest: the events would break billing (testdata/consumers/billing.json):
+	//   - event "order.placed.v1" (version 1 of "/order/17"): expected a topic among ["order"], got "sales": the consumer would never receive it
 }
 
 // The consumer's side of a contract between two repositories.
 func ExampleRequirements() {
-	var t *testing.T // your test's
-	needs := contracttest.Requirements{Consumer: "billing", Topics: []string{"order"}, Handlers: billingHandlers}
-	needs.Record(t, "testdata/billing.json")
-	needs.Bind(t, contracttest.Samples(t, "testdata/orders/events.json"))
+	testfail.Print(func(t testing.TB) {
+		needs := contracttest.Requirements{Consumer: "billing", Topics: []string{"order"}, Handlers: billingHandlers}
+		needs.Record(t, "testdata/consumers/billing.json")
+		needs.Bind(t, contracttest.Samples(t, "testdata/events.json"))
+
+		needs.Handlers = []consumer.Handler{consumer.Ignore("order.shipped.v1")} // as if the consumer had changed
+		needs.Bind(t, contracttest.Samples(t, "testdata/events.json"))
+	})
+	// Output:
+	// contracttest: the events do not fit billing:
+	//   - event "order.placed.v1" (version 1 of "/order/17"): it is neither handled nor ignored, so the consumer would hold its stream
 }

@@ -2,39 +2,55 @@ package gormtx_test
 
 import (
 	"context"
+	"fmt"
 	"log"
 
 	"gorm.io/driver/postgres"
 	"gorm.io/gorm"
 
+	"github.com/postrider/postrider/internal/testdb"
 	"github.com/postrider/postrider/outbox"
 	"github.com/postrider/postrider/outbox/gormtx"
 )
 
-// This needs a server.
+func check(err error) {
+	if err != nil {
+		log.Panic(err)
+	}
+}
+
+type Order struct{ ID int64 }
+
 func ExampleFrom() {
 	ctx := context.Background()
-	db, err := gorm.Open(postgres.Open("postgres://localhost/shop"))
-	if err != nil {
-		log.Fatal(err)
-	}
+	server, err := testdb.StartServer()
+	check(err)
+	defer server.Close()
+	url := server.URL("postgres") // such as postgres://localhost/shop
+
+	db, err := gorm.Open(postgres.Open(url))
+	check(err)
 	pool, err := db.DB()
-	if err != nil {
-		log.Fatal(err)
-	}
+	check(err)
+	defer pool.Close()
 	store, err := outbox.NewPostgres(pool, outbox.Config{})
-	if err != nil {
-		log.Fatal(err)
-	}
-	err = db.WithContext(ctx).Transaction(func(tx *gorm.DB) error {
-		if err := tx.Table("orders").Where("id = 42").Update("paid", true).Error; err != nil {
+	check(err)
+	check(store.Migrate(ctx))
+	check(db.AutoMigrate(&Order{}))
+
+	order := outbox.Stream{Tenant: "acme", Type: "order", ID: "42"}
+	placed := outbox.Raw{Type: "order.placed.v1", Payload: []byte(`{}`)}
+	check(db.WithContext(ctx).Transaction(func(tx *gorm.DB) error {
+		if err := tx.Create(&Order{ID: 42}).Error; err != nil {
 			return err
 		}
-		paid := outbox.Raw{Type: "order.paid.v1", Payload: []byte(`{}`)}
-		_, err := store.Append(ctx, gormtx.From(tx), outbox.Stream{Type: "order", ID: "42"}, outbox.AnyVersion, paid)
+		_, err := store.Append(ctx, gormtx.From(tx), order, outbox.NewStream, placed)
 		return err
-	})
-	if err != nil {
-		log.Fatal(err)
-	}
+	}))
+
+	check(store.Fetch(ctx, []outbox.Span{{Stream: order}}, func(batch []outbox.Message) error {
+		fmt.Println(batch[0].Stream, batch[0].Version, batch[0].Type)
+		return nil
+	}))
+	// Output: acme/order/42 1 order.placed.v1
 }
