@@ -5,8 +5,8 @@
 // To look: [Admin.Status], [Admin.TraceMessage], [Admin.TraceStream], [Admin.Held],
 // [Admin.Causes], [Admin.Gaps], [Admin.Tail] and [Admin.Doctor]. To act:
 // [Admin.Retry], [Admin.Discard], [Admin.RetryGaps], [Admin.SkipGap], [Admin.Pause],
-// [Admin.Resume], [Admin.Rewind] and [Admin.RemoveRoute]. Every act is recorded,
-// and [Admin.Actions] lists the record.
+// [Admin.Resume], [Admin.Rewind], [Admin.SkipTo], [Admin.RemoveRoute] and
+// [Admin.Rebuild]. Every act is recorded, and [Admin.Actions] lists the record.
 //
 // Text in the results comes from users and brokers. Escape it for wherever it is shown.
 package admin

@@ -101,8 +101,8 @@ type Consumer struct {
 // consumerSilence is how long a consumer may go unseen before it counts as stopped.
 const consumerSilence = 10 * time.Second
 
-// Status reads the status, at a cost that does not grow with the log. Along with
-// an error for a database that cannot be read, it returns what the others hold.
+// Status counts what is held, and reads only samples of the log. Along with an
+// error for a database that cannot be read, it returns what the others hold.
 func (a *Admin) Status(ctx context.Context) (Status, error) {
 	status := Status{Routes: []Route{}, Consumers: []Consumer{}}
 	var failures []error

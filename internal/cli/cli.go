@@ -71,8 +71,8 @@ func Run(ctx context.Context, root *cobra.Command, args []string, stdout, stderr
 	var level, format string
 	flags := root.PersistentFlags()
 	flags.String(configFlag, "", "YAML, TOML or JSON `file` of settings")
-	Choice(flags, &level, "log-level", "least level to log", "info", "debug", "warn", "error")
-	Choice(flags, &format, "log-format", "form of the logs on standard error", "text", "json")
+	addChoice(flags, &level, "log-level", "least level to log", "info", "debug", "warn", "error")
+	addChoice(flags, &format, "log-format", "form of the logs on standard error", "text", "json")
 	_ = root.MarkPersistentFlagFilename(configFlag, configFormats...)
 
 	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
@@ -134,7 +134,7 @@ func walk(cmd *cobra.Command, visit func(*cobra.Command)) {
 
 func newLogger(w io.Writer, level, format string) *slog.Logger {
 	var least slog.Level
-	_ = least.UnmarshalText([]byte(level)) // Choice has checked it
+	_ = least.UnmarshalText([]byte(level)) // addChoice has checked it
 	options := &slog.HandlerOptions{Level: least, ReplaceAttr: func(_ []string, attr slog.Attr) slog.Attr {
 		switch value := attr.Value.Any().(type) {
 		case string:

@@ -36,8 +36,8 @@ func (d *Database) OpenWith(config outbox.Config) (*outbox.Store, error) {
 	return store, WithStatus(ExitUsage, err)
 }
 
-// Choice declares a flag that takes one of a few words. The first is the default.
-func Choice(flags *pflag.FlagSet, target *string, name, usage string, words ...string) {
+// addChoice declares a flag that takes one of a few words. The first is the default.
+func addChoice(flags *pflag.FlagSet, target *string, name, usage string, words ...string) {
 	*target = words[0]
 	flags.Var(choice{target, words}, name, usage+": "+strings.Join(words, ", "))
 }

@@ -23,8 +23,8 @@ const Scope = "github.com/postrider/postrider"
 
 // The attributes that name a route or a consumer on metrics and spans.
 const (
-	RouteKey    = attribute.Key("route")
-	ConsumerKey = attribute.Key("messaging.consumer.group.name")
+	routeKey    = attribute.Key("route")
+	consumerKey = attribute.Key("messaging.consumer.group.name")
 )
 
 var system = attribute.String("messaging.system", "postrider")
@@ -84,10 +84,10 @@ func class(err error) string {
 // Send measures a route's call to its sink, with a span for each message that
 // carries a trace. Call done with the sink's results.
 func Send(ctx context.Context, route string, batch []outbox.Message) (done func(results []error)) {
-	measured := sending.measure(ctx, RouteKey.String(route), len(batch))
+	measured := sending.measure(ctx, routeKey.String(route), len(batch))
 	spans := map[int]trace.Span{}
 	for i := range batch {
-		if _, span := start(ctx, "send", trace.SpanKindClient, RouteKey.String(route), &batch[i]); span != nil && span.IsRecording() {
+		if _, span := start(ctx, "send", trace.SpanKindClient, routeKey.String(route), &batch[i]); span != nil && span.IsRecording() {
 			spans[i] = span
 		}
 	}
@@ -105,13 +105,13 @@ func Send(ctx context.Context, route string, batch []outbox.Message) (done func(
 
 // Consume measures a consumer's work on a batch. Call done with its results.
 func Consume(ctx context.Context, consumer string, size int) (done func(results []error)) {
-	return processing.measure(ctx, ConsumerKey.String(consumer), size)
+	return processing.measure(ctx, consumerKey.String(consumer), size)
 }
 
 // Process returns the context for a handler, which continues the trace of the
 // command that appended m. Call done with the handler's error.
 func Process(ctx context.Context, consumer string, m *outbox.Message) (_ context.Context, done func(error)) {
-	ctx, span := start(ctx, "process", trace.SpanKindConsumer, ConsumerKey.String(consumer), m)
+	ctx, span := start(ctx, "process", trace.SpanKindConsumer, consumerKey.String(consumer), m)
 	if span == nil {
 		return ctx, func(error) {}
 	}
