@@ -16,6 +16,7 @@ import (
 	"github.com/postrider/postrider/admin"
 	"github.com/postrider/postrider/consumer"
 	"github.com/postrider/postrider/internal/cli"
+	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/internal/testdb"
 	"github.com/postrider/postrider/outbox"
 )
@@ -118,6 +119,16 @@ func TestActionsRefuseToGuess(t *testing.T) {
 	}
 	assert.Equal(t, "No operator has acted yet.\n", succeed(t, "actions"))
 	assert.JSONEq(t, `{"count": 1}`, succeed(t, "held", "discard", "--all", "--reason=test data", "--json"))
+}
+
+func TestARebuildThatNoProcessTakesUpSaysSo(t *testing.T) {
+	db := testdb.SQLiteURL(t)
+	store := testdb.Open(t, db)
+	plant(t, store, "1")
+	// The consumer seems alive, as it does just after it has exited.
+	_, err := sqldb.Of(store).Exec(t.Context(), `UPDATE postrider.revisions SET build_seen_at = {now} + 3600000000`)
+	require.NoError(t, err)
+	start(t, "rebuild", "start", "billing", "--db", db).untilLogged("Waiting for a process of billing")
 }
 
 func TestTerminalEscapesAreShownAsText(t *testing.T) {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"sync"
 	"time"
 
 	"github.com/schollz/progressbar/v3"
@@ -129,6 +130,10 @@ func awaitRebuild(cmd *cobra.Command, ops *admin.Admin, name string, showBar boo
 		progressbar.OptionSetPredictTime(false), progressbar.OptionSetWidth(30))
 	defer func() { _ = bar.Clear() }()
 	var last consumer.Rebuild
+	noteWaiting := sync.OnceFunc(func() {
+		_ = bar.Clear()
+		cmd.PrintErrf("Waiting for a process of %s to go on with the rebuild.\n", cli.Text(name))
+	})
 	for movedAt := time.Now(); ; {
 		rebuild, err := ops.LatestRebuild(cmd.Context(), name)
 		if err != nil || rebuild.State.Ended() || rebuild.State == consumer.RebuildWaiting && !rebuild.Options.Accept {
@@ -139,6 +144,8 @@ func awaitRebuild(cmd *cobra.Command, ops *admin.Admin, name string, showBar boo
 		} else if time.Since(movedAt) > stalledAfter {
 			return rebuild, fmt.Errorf("the rebuild has not moved for %s, and stays %s until a process of revision %d can go on with it. %s",
 				stalledAfter, rebuild.State, rebuild.Revision, rebuild.Error)
+		} else if !rebuild.Working && time.Since(movedAt) > 3*time.Second {
+			noteWaiting()
 		}
 		last = rebuild
 		bar.ChangeMax64(rebuild.Total + 1) // a full bar would stop drawing
