@@ -33,7 +33,9 @@ func benchHelpdesk(l *lab) {
 		api.Client().Transport.(*http.Transport).MaxIdleConnsPerHost = 64
 
 		const steadyRate = 200
-		delays := make([]float64, max(l.size(10*steadyRate), 10))
+		// The first second opens the connections and starts the route, and is left out.
+		warmUp := min(l.size(5*steadyRate), steadyRate)
+		delays := make([]float64, warmUp+l.size(10*steadyRate))
 		var steady errgroup.Group
 		for n, began := 0, time.Now(); n < len(delays); n++ {
 			due := began.Add(time.Duration(n) * time.Second / steadyRate)
@@ -46,8 +48,8 @@ func benchHelpdesk(l *lab) {
 			})
 		}
 		must(steady.Wait())
-		l.report(on(dialect, "Command to report row at 200/s, p50"), " ms", target{}, quantile(delays, 0.5))
-		l.report(on(dialect, "Command to report row at 200/s, p99"), " ms", target{}, quantile(delays, 0.99))
+		l.report(on(dialect, "Command to report row at 200/s, p50"), " ms", target{}, quantile(delays[warmUp:], 0.5))
+		l.report(on(dialect, "Command to report row at 200/s, p99"), " ms", target{}, quantile(delays[warmUp:], 0.99))
 
 		l.report(on(dialect, "Commands to report rows, 16 clients"), "/s", target{}, rate(func() int {
 			var clients errgroup.Group

@@ -41,7 +41,10 @@ func benchTrouble(l *lab) {
 		holding, retrying := l.holdAll(dialect, w)
 		return []float64{l.poison(dialect, w), holding, retrying, l.gapStorm(dialect, w), l.holes(dialect, w)}
 	})
-	l.atTwoSizes(20_000, []string{"Effects", "Transactional handler"}, func(dialect outbox.Dialect, w workload) []float64 {
+}
+
+func benchHandlers(l *lab) {
+	l.atTwoSizes(50_000, []string{"Effects", "Transactional handler"}, func(dialect outbox.Dialect, w workload) []float64 {
 		return []float64{l.effects(dialect, w), l.transactional(dialect, w)}
 	})
 }

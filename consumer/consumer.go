@@ -31,6 +31,7 @@ type Consumer struct {
 	// startedAt is set once the consumer has its row in the database.
 	startedAt atomic.Pointer[time.Time]
 	layouts   sync.Map // *table → *layout
+	waiters   sync.Map // a set of *waiter
 	// roundSize adapts so that a round of transactional handlers stays short.
 	roundSize        atomic.Int64
 	heldDue, gapsDue signal

@@ -4,9 +4,11 @@ import (
 	"cmp"
 	"context"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/google/uuid"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/postrider/postrider/internal/retry"
 	"github.com/postrider/postrider/outbox"
@@ -17,10 +19,14 @@ const (
 	claimMargin = 10 * time.Second
 	// recordGrace is how long a stopping consumer tries to record finished effects.
 	recordGrace = 5 * time.Second
-	// effectWindow is how far a lane is read for messages that need no effect.
+	// effectWindow is how many held messages are read at least, as some may need no effect.
 	effectWindow = 16
-	// effectPoll is how often a consumer with effects in flight looks for more.
-	effectPoll = 100 * time.Millisecond
+	// effectPoll is how often a consumer with effects in flight looks for more, and
+	// linger is how long a result waits for others to be recorded with.
+	effectPoll, linger = 100 * time.Millisecond, 2 * time.Millisecond
+	// maxAhead is the most effects that are claimed before there is room to run them.
+	// One that cannot start within startWithin is handed back, which bounds a pause.
+	maxAhead, startWithin = 512, 200 * time.Millisecond
 )
 
 func (c *Consumer) effectsStart() time.Time {
@@ -39,49 +45,69 @@ func (c *Consumer) beforeStart(m *outbox.Message) bool {
 	return !m.OccurredAt.IsZero() && m.OccurredAt.Before(c.effectsStart())
 }
 
-// runEffects keeps up to MaxEffects going until none is due or running. Each is
-// claimed in one round, and its own result is recorded in another.
+// runEffects keeps up to MaxEffects going until none is due or running. One round
+// claims a batch of them, one from each lane, and another records their results.
+// The batch is larger than MaxEffects only while effects prove to be quick.
 func (c *Consumer) runEffects(ctx context.Context) (err error) {
-	finished := make(chan *item, c.config.MaxEffects)
-	for running := 0; ; {
-		more := false
-		if running < c.config.MaxEffects {
-			var claimed []*item
-			claimed, more, err = c.claimEffects(ctx, c.config.MaxEffects-running)
-			running += len(claimed)
-			for _, it := range claimed {
-				go func() {
-					c.runEffect(ctx, it)
-					finished <- it
-				}()
-			}
+	slots := semaphore.NewWeighted(int64(c.config.MaxEffects))
+	finished := make(chan *item, c.config.MaxEffects+maxAhead)
+	var quick atomic.Int64
+	for claimed := 0; ; {
+		var batch []*item
+		anyDue := false
+		if room := c.config.MaxEffects + min(2*int(quick.Swap(0)), maxAhead) - claimed; room > 0 {
+			batch, anyDue, err = c.claimEffects(ctx, room)
 		}
-		if running == 0 && !more {
+		for _, it := range batch {
+			free := slots.TryAcquire(1)
+			go func() {
+				it.ran, it.settled, it.failure = true, false, errHandedBack
+				if free || acquireBy(ctx, slots, it.claimedAt.Add(startWithin)) {
+					it.failure = c.runEffect(ctx, it)
+					slots.Release(1)
+				}
+				if time.Since(it.claimedAt) < startWithin/3 {
+					quick.Add(1)
+				}
+				finished <- it
+			}()
+		}
+		switch claimed += len(batch); {
+		case anyDue && len(batch) == 0 && len(finished) == 0: // those needed no effect, and more may follow
+		case claimed == 0:
 			return err
+		default:
+			done := gather(finished, claimed)
+			claimed -= len(done)
+			c.recordEffects(ctx, done)
 		}
-		var done []*item
-		if !more || running == c.config.MaxEffects {
-			select {
-			case it := <-finished:
-				done = append(done, it)
-			case <-time.After(effectPoll):
-			}
-		}
-		for len(finished) > 0 {
-			done = append(done, <-finished)
-		}
-		running -= len(done)
-		c.recordEffects(ctx, done)
 	}
+}
+
+func acquireBy(ctx context.Context, slots *semaphore.Weighted, deadline time.Time) bool {
+	ctx, cancel := context.WithDeadline(ctx, deadline)
+	defer cancel()
+	return slots.Acquire(ctx, 1) == nil
+}
+
+// gather returns up to limit items that have finished, or do so shortly.
+func gather(finished chan *item, limit int) (done []*item) {
+	for wait := time.After(effectPoll); len(done) < limit; {
+		select {
+		case it := <-finished:
+			if done = append(done, it); len(done) == 1 {
+				wait = time.After(linger)
+			}
+		case <-wait:
+			limit = len(done) + len(finished)
+		}
+	}
+	return done
 }
 
 // claimEffects also reports whether any lane was due.
 func (c *Consumer) claimEffects(ctx context.Context, limit int) (claimed []*item, anyDue bool, err error) {
-	lanes, err := c.dueLanes(ctx, limit)
-	if err != nil || len(lanes) == 0 {
-		return nil, false, err
-	}
-	items, err := c.loadHeld(ctx, lanes, len(lanes)*effectWindow)
+	items, err := c.loadDue(ctx, limit, effectWindow)
 	if err != nil || len(items) == 0 {
 		return nil, false, err
 	}
@@ -92,14 +118,14 @@ func (c *Consumer) claimEffects(ctx context.Context, limit int) (claimed []*item
 	return claimed, err == nil, err
 }
 
-func (c *Consumer) runEffect(ctx context.Context, it *item) {
+func (c *Consumer) runEffect(ctx context.Context, it *item) error {
 	key := uuid.NewSHA1(uuid.NameSpaceURL, []byte("postrider:"+c.config.Name+":"+it.ID)).String()
 	call := it.calls[0]
-	it.failure = c.traced(ctx, it, func(ctx context.Context) error { return call.effect(ctx, key, it.Message, call.event) })
-	if it.failure != nil && ctx.Err() != nil {
-		it.failure = errShutdown
+	err := c.traced(ctx, it, func(ctx context.Context) error { return call.effect(ctx, key, it.Message, call.event) })
+	if err != nil && ctx.Err() != nil {
+		return errHandedBack
 	}
-	it.mayRun, it.ran, it.settled = false, true, false
+	return err
 }
 
 // recordEffects keeps trying, since a result that is lost means an effect repeated.

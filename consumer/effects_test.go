@@ -261,3 +261,44 @@ func TestAPauseRecordsRunningEffectsAndStartsNone(t *testing.T) {
 		testdb.WaitFor(f, "the second effect", func() bool { return o.called() == "a1 a2" })
 	})
 }
+
+// quickThenSlow runs effects that are quick until the consumer claims ahead, and
+// then wait for release. It returns once they wait.
+func quickThenSlow(f *fixture, release chan struct{}) (calls *atomic.Int32) {
+	calls = new(atomic.Int32)
+	var slow atomic.Bool
+	config := fromBeginning
+	config.MaxEffects, config.MaxAttempts = 2, 1
+	c := f.consumer(config, consumer.Effect(func(ctx context.Context, _ string, m outbox.Message, _ typed) error {
+		calls.Add(1)
+		if slow.Load() || f.rows(`SELECT count(*) FROM postrider.held WHERE reason = 'running' HAVING count(*) > 4`) != "" {
+			slow.Store(true)
+			return waitForRelease(release)(ctx, m)
+		}
+		return nil
+	}))
+	var batch []outbox.Message
+	for i := range 200 {
+		batch = append(batch, msg(fmt.Sprint("s", i, "."), 1, ""))
+	}
+	f.publish(c, batch...)
+	f.run(c)
+	testdb.WaitFor(f, "claims beyond MaxEffects", slow.Load)
+	return calls
+}
+
+func TestClaimsThatCannotStartAreHandedBackBeforeAPauseReturns(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		release := make(chan struct{})
+		calls := quickThenSlow(f, release)
+		require.NoError(f, consumer.Pause(f.Context(), f.store, "test"))
+		started := calls.Load()
+		close(release)
+		f.becomes("queued", func() string { return f.rows(`SELECT DISTINCT reason FROM postrider.held`) })
+		require.Equal(f, started, calls.Load())
+
+		require.NoError(f, consumer.Resume(f.Context(), f.store, "test"))
+		f.becomes("", f.held)
+		require.EqualValues(f, 200, calls.Load())
+	})
+}

@@ -13,10 +13,10 @@ import (
 )
 
 var (
-	errPanic    = errors.New("the handler panicked")
-	errTimeout  = errors.New("the handler timed out")
-	errShutdown = errors.New("the process stopped during the effect")
-	errDiverged = outbox.Permanent(errors.New("the source has diverged: another event was applied at this version"))
+	errPanic      = errors.New("the handler panicked")
+	errTimeout    = errors.New("the handler timed out")
+	errHandedBack = errors.New("the effect was not started, or the process stopped during it")
+	errDiverged   = outbox.Permanent(errors.New("the source has diverged: another event was applied at this version"))
 )
 
 // holdFailed turns a failure into a retry or a dead letter.
@@ -25,7 +25,7 @@ func (c *Consumer) holdFailed(err error, attempts int) held.Hold {
 	backoff := retry.Backoff{Min: c.config.MinBackoff, Max: c.config.MaxBackoff}
 	hold.Delay = backoff.Delay(hold.Attempts, err)
 	switch {
-	case errors.Is(err, errShutdown):
+	case errors.Is(err, errHandedBack):
 		return held.Hold{Reason: held.Queued, Attempts: attempts}
 	case retry.IsOutage(err) && !outbox.IsPermanent(err):
 		hold.Attempts = attempts

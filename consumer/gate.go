@@ -3,6 +3,7 @@ package consumer
 import (
 	"errors"
 	"slices"
+	"time"
 
 	"github.com/postrider/postrider/internal/held"
 	"github.com/postrider/postrider/outbox"
@@ -180,7 +181,7 @@ func (r *round) queueEffect(l *lane, it *item, entry *held.Entry) {
 		hold = r.holdFailed(errNoTime, 0)
 	case it.mayRun:
 		hold.Reason, hold.Delay = held.Running, r.config.HandlerTimeout+claimMargin
-		r.claimed = append(r.claimed, it)
+		it.claimedAt, r.claimed = time.Now(), append(r.claimed, it)
 	}
 	r.hold(l, it, entry, hold)
 }

@@ -33,7 +33,7 @@ func (r *round) readInbox() error {
 	if ids.Len() == 0 {
 		return nil
 	}
-	found, err := sqldb.Column[string](r.tx, `SELECT t.id FROM `+r.tx.Probe("postrider.inbox", "t.id = s.id AND t.consumer = $1"), r.config.Name, ids)
+	found, err := sqldb.Column[string](r.tx, sqldb.Hot+`SELECT t.id FROM `+r.tx.Probe("postrider.inbox", "t.id = s.id AND t.consumer = $1"), r.config.Name, ids)
 	for _, id := range found {
 		r.inInbox[id] = true
 	}
@@ -70,7 +70,7 @@ func (r *round) writeInbox() error {
 		}
 		set.Add(it.ID, ref, it.Version)
 	}
-	_, err := r.tx.Exec(`INSERT INTO postrider.inbox (consumer, id, ref, version, applied_at) SELECT $1, id, ref, version, {now} FROM {set}`,
+	_, err := r.tx.Exec(sqldb.Hot+`INSERT INTO postrider.inbox (consumer, id, ref, version, applied_at) SELECT $1, id, ref, version, {now} FROM {set}`,
 		r.config.Name, set)
 	if sqldb.IsBadData(err) {
 		return errRace
@@ -90,7 +90,7 @@ func (c *Consumer) noteSkipped(tx *sqldb.Tx, skipped map[string]bool) error {
 	for _, eventType := range slices.Sorted(maps.Keys(skipped)) {
 		types.Add(eventType)
 	}
-	_, err := tx.Exec(`INSERT INTO postrider.skipped_types SELECT $1, type FROM {set} WHERE true ON CONFLICT DO NOTHING`, c.config.Name, types)
+	_, err := tx.Exec(sqldb.Hot+`INSERT INTO postrider.skipped_types SELECT $1, type FROM {set} WHERE true ON CONFLICT DO NOTHING`, c.config.Name, types)
 	return err
 }
 

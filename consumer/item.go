@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/postrider/postrider/internal/held"
 	"github.com/postrider/postrider/outbox"
@@ -24,6 +25,7 @@ type item struct {
 	failure error
 	// mayRun allows a round to claim its effect, and ran says that it has run.
 	mayRun, ran bool
+	claimedAt   time.Time
 	settled     bool
 }
 

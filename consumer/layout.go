@@ -25,6 +25,7 @@ func (c *Consumer) layoutOf(tx *sqldb.Tx, t *table) (*layout, error) {
 	}
 	l, err := newLayout(tx, t)
 	if err == nil {
+		l.load, l.upsert = sqldb.Hot+l.load, sqldb.Hot+l.upsert
 		c.layouts.Store(t, l)
 	}
 	return l, err

@@ -157,7 +157,7 @@ func (c *Consumer) isolate(ctx context.Context, items []*item, committed func(*r
 			return nil
 		}
 		bad := causedByData(err)
-		again := errors.Is(err, errBlamed) || errors.Is(err, errRace) || sqldb.IsContention(err)
+		again := errors.Is(err, errBlamed) || errors.Is(err, errRace) || sqldb.IsContention(err) || sqldb.IsStaleStatement(err)
 		switch {
 		case ctx.Err() != nil:
 			return ctx.Err()

@@ -121,7 +121,7 @@ func (r *round) checkRebuild() error {
 	}
 	var built build
 	var filling, frozen bool
-	err := r.tx.Row(`SELECT v.revision, rebuilt_types, unordered, state IS NOT NULL,
+	err := r.tx.Row(sqldb.Hot+`SELECT v.revision, rebuilt_types, unordered, state IS NOT NULL,
 			coalesce(`+underWay+`, false), coalesce(fill AND `+underWay+`, false), coalesce(frozen_until > {now}, false)
 		FROM postrider.revisions v LEFT JOIN postrider.rebuilds USING (consumer) WHERE consumer = $1`, r.config.Name).
 		Scan(&built.revision, &built.types, &r.rebuild.unordered, &r.rebuild.recorded, &r.rebuild.shadowed, &filling, &frozen)

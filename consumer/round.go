@@ -170,7 +170,7 @@ func (r *round) lockLanes() error {
 		l.ref, l.version, l.written, l.erased = ref, previous, written, erased
 		l.passedBefore, l.passed = passed, passed
 		return nil
-	}, `INSERT INTO postrider.applied AS a (consumer, lane, version) SELECT $1, lane, version FROM {set} WHERE true
+	}, sqldb.Hot+`INSERT INTO postrider.applied AS a (consumer, lane, version) SELECT $1, lane, version FROM {set} WHERE true
 		ON CONFLICT (consumer, lane) DO UPDATE SET previous = a.version, version = greatest(a.version, excluded.version)
 		RETURNING lane, ref, previous, version, erased, passed`, r.config.Name, set)
 }
@@ -197,7 +197,7 @@ func (r *round) writeVersions() error {
 	if set.Len() == 0 {
 		return nil
 	}
-	_, err := r.tx.Exec(`INSERT INTO postrider.applied (consumer, lane, version, erased, passed)
+	_, err := r.tx.Exec(sqldb.Hot+`INSERT INTO postrider.applied (consumer, lane, version, erased, passed)
 		SELECT $1, lane, version, erased, passed FROM {set} WHERE true
 		ON CONFLICT (consumer, lane) DO UPDATE SET version = excluded.version, erased = excluded.erased, passed = excluded.passed`, r.config.Name, set)
 	return err
@@ -206,7 +206,7 @@ func (r *round) writeVersions() error {
 // readState comes after the locks, so that it sees what their last holder committed.
 func (r *round) readState() error {
 	var paused, holding bool
-	err := r.tx.Row(`SELECT paused, EXISTS (SELECT 1 FROM postrider.held WHERE owner = $2),
+	err := r.tx.Row(sqldb.Hot+`SELECT paused, EXISTS (SELECT 1 FROM postrider.held WHERE owner = $2),
 		EXISTS (SELECT 1 FROM postrider.gaps WHERE consumer = $1) FROM postrider.consumers WHERE name = $1`,
 		r.config.Name, string(r.owner)).Scan(&paused, &holding, &r.hasGaps)
 	switch {
@@ -222,7 +222,7 @@ func (r *round) readState() error {
 		return err
 	}
 	keys, depth := make([]string, len(r.sorted)), 0
-	if r.effects {
+	if len(r.items) > 0 && r.items[0].ran {
 		depth = effectWindow // earlier versions may have arrived while an effect ran
 	}
 	for i, l := range r.sorted {
@@ -264,6 +264,7 @@ func (r *round) wakeLanes(lanes []string) error {
 // announce counts and logs a committed round, and tells Run of new work.
 func (r *round) announce() {
 	r.count(r.counts)
+	r.tellWaiters()
 	timed := len(r.woken) > 0
 	for _, h := range r.holds {
 		timed = timed || h.Delay != held.Never && h.Reason != held.Running

@@ -34,7 +34,7 @@ func (o Owner) Put(tx *sqldb.Tx, holds []Hold) error {
 		set.Add(Lane(&m), m.Version, m.ID, m.Type, string(h.Reason), text, o.Cause(m.Type, text), h.Attempts, delay, h.Discard,
 			string(envelope), h.Message.Payload)
 	}
-	_, err := tx.Exec(`
+	_, err := tx.Exec(sqldb.Hot+`
 		INSERT INTO postrider.held AS h (owner, lane, version, id, type, reason, error, cause, attempts, held_at, next_try, discard, envelope, payload)
 		SELECT $1, lane, version, id, type, reason, error, cause, attempts, {now}, {now} + delay, discard, envelope, payload FROM {set} WHERE true
 		ON CONFLICT (owner, lane, version, id) DO UPDATE SET reason = excluded.reason, attempts = excluded.attempts,

@@ -32,19 +32,30 @@ func (c *conn) isDirect() bool {
 
 // QueryContext prepares the few statements that every append and read runs, as pgx
 // does by itself. lib/pq would spend a second round trip and a plan on each.
-func (c *conn) QueryContext(ctx context.Context, query string, args []driver.NamedValue) (rows driver.Rows, err error) {
+func (c *conn) QueryContext(ctx context.Context, query string, args []driver.NamedValue) (driver.Rows, error) {
+	return runPrepared(ctx, c, query, args, c.pqConn.QueryContext, driver.StmtQueryContext.QueryContext)
+}
+
+// ExecContext is QueryContext for a statement that returns no rows.
+func (c *conn) ExecContext(ctx context.Context, query string, args []driver.NamedValue) (driver.Result, error) {
+	return runPrepared(ctx, c, query, args, c.pqConn.ExecContext, driver.StmtExecContext.ExecContext)
+}
+
+func runPrepared[Stmt, Result any](ctx context.Context, c *conn, query string, args []driver.NamedValue,
+	unprepared func(context.Context, string, []driver.NamedValue) (Result, error),
+	run func(Stmt, context.Context, []driver.NamedValue) (Result, error)) (result Result, err error) {
 	if c.prepared == nil || !strings.HasPrefix(query, sqldb.Hot) {
-		return c.pqConn.QueryContext(ctx, query, args)
+		return unprepared(ctx, query, args)
 	}
 	statement := c.prepared[query]
 	if statement == nil {
 		if statement, err = c.PrepareContext(ctx, query); err != nil {
-			return nil, err
+			return result, err
 		}
 		c.prepared[query] = statement
 	}
-	if rows, err = statement.(driver.StmtQueryContext).QueryContext(ctx, args); sqldb.IsStaleStatement(err) {
+	if result, err = run(statement.(Stmt), ctx, args); sqldb.IsStaleStatement(err) {
 		delete(c.prepared, query)
 	}
-	return rows, err
+	return result, err
 }
