@@ -129,7 +129,7 @@ func benchAppend(l *lab) {
 			return perSecond
 		}
 	}
-	st := l.shop(outbox.Postgres) // TEMP
+	st := l.shop(outbox.Postgres)             // TEMP
 	tw := &writers{store: st, add: viaGo(st)} // TEMP
 	m := l.mediansOf(max(l.size(40), 1), ours(outbox.Postgres, viaGo), theirs(false), theirs(true),
 		ours(outbox.Postgres, func(*outbox.Store) appender { return viaSQL }), ours(outbox.SQLite, viaGo),

@@ -39,7 +39,7 @@ var benchmarks = []benchmark{
 	{"snapshot", "loading a short and a long aggregate", benchSnapshot},
 	{"idle", "a relay, a consumer and a SQL-topic source with nothing to do", benchIdle},
 	{"helpdesk", "from a ticket command to its report row", benchHelpdesk},
-	{"trouble", "poison, held messages, gaps and holes, at two sizes", benchTrouble},
+	{"trouble", "poison, held messages, gaps, holes and rebuilds, at two sizes", benchTrouble},
 	{"handlers", "effects and transactional handlers, at two sizes", benchHandlers},
 	{"history", "append, fetch, export, import, backfill, prune and erase, at two sizes", benchHistory},
 	{"reports", "the help desk's reporting API, at two sizes", benchReports},

@@ -12,6 +12,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/postrider/postrider/consumer"
 	"github.com/postrider/postrider/outbox"
 )
 
@@ -69,7 +70,7 @@ func benchBacklog(l *lab) {
 	// One route and one consumer are as far behind as can be.
 	l.exec(store, `UPDATE postrider.routes SET cursor = $1, position = 0, settled = 0 WHERE name = (SELECT min(name) FROM postrider.routes)`,
 		get(outbox.Cursor{}.MarshalBinary()))
-	c, _ := l.newProjection(store, consumerDefaults, foldNote)
+	c, _ := l.newProjection(store, consumer.Config{}, foldNote)
 	must(c.Drain(l.ctx))
 	for _, args := range [][]string{{"status"}, {"trace", streamOf(7).String()}} {
 		l.report("postrider "+args[0]+", backlog ×10", " ms", atMost(200), l.timed(func(ctx context.Context) error {

@@ -119,23 +119,35 @@ func benchRebuild(l *lab) {
 	w := l.usual(120_000)
 	for _, dialect := range dialects {
 		store := l.backlog(dialect, w)
-		var live, reconciling, pauses []float64
-		rebuilding := l.medians(func() float64 {
-			c, table := l.newProjection(store, consumer.Config{Archive: store}, foldNote)
-			live = append(live, l.consume(store, c, w.events))
-			reconciling = append(reconciling, rate(func() int { return int(get(c.Reconcile(l.ctx)).Done) }))
-			l.exec(store, `UPDATE `+table+` SET in_turn = 0 WHERE id IN ('1', '2', '3')`)
-			defer l.checkNotes(store, table, w.events)
-			return rate(func() int {
-				result := get(c.Rebuild(l.ctx, consumer.RebuildOptions{Accept: true}))
-				pauses = append(pauses, milliseconds(result.PausedFor))
-				return int(result.Done)
+		runs := make([][]float64, 4)
+		for range l.runs {
+			l.scoped(func() {
+				for i, figure := range l.rebuild(store, w.events) {
+					runs[i] = append(runs[i], figure)
+				}
 			})
-		})
-		l.report(on(dialect, "Rebuild")+" [the live projection]", "/s", atLeast(1), rebuilding[0], quantile(live, 0.5))
-		l.report(on(dialect, "Reconcile"), "/s", target{}, quantile(reconciling, 0.5))
-		l.report(on(dialect, "Pause at a cutover"), " ms", atMost(1000), quantile(pauses, 0.5))
+		}
+		live := quantile(runs[0], 0.5)
+		l.report(on(dialect, "Rebuild")+" [the live projection]", "/s", atLeast(1), quantile(runs[2], 0.5), live)
+		l.report(on(dialect, "Reconcile")+" [the live projection]", "/s", target{}, quantile(runs[1], 0.5), live)
+		l.report(on(dialect, "Pause at a cutover"), " ms", atMost(1000), quantile(runs[3], 0.5))
 	}
+}
+
+// rebuild returns the rates of the live projection, of a reconciliation and of a
+// rebuild that corrects three rows, and the milliseconds for which its cutover paused the consumer.
+func (l *lab) rebuild(store *outbox.Store, events int) []float64 {
+	c, table := l.newProjection(store, consumer.Config{Archive: store}, foldNote)
+	live := l.consume(store, c, events)
+	reconciling := rate(func() int { return int(get(c.Reconcile(l.ctx)).Done) })
+	l.exec(store, `UPDATE `+table+` SET in_turn = 0 WHERE id IN ('1', '2', '3')`)
+	var result consumer.Rebuild
+	rebuilding := rate(func() int {
+		result = get(c.Rebuild(l.ctx, consumer.RebuildOptions{Accept: true}))
+		return int(result.Done)
+	})
+	l.checkNotes(store, table, events)
+	return []float64{live, reconciling, rebuilding, milliseconds(result.PausedFor)}
 }
 
 var dialects = []outbox.Dialect{outbox.Postgres, outbox.SQLite}

@@ -13,8 +13,6 @@ import (
 	"github.com/postrider/postrider/relay"
 )
 
-var consumerDefaults consumer.Config
-
 // atTwoSizes measures on both databases, once each on n events and on a tenth of
 // that. Time must grow no faster than the work, give or take the caches.
 // measure returns a rate for each of the works, or 0 for one that does not apply.
@@ -37,9 +35,10 @@ func (l *lab) atTwoSizes(n int, works []string, measure func(outbox.Dialect, wor
 }
 
 func benchTrouble(l *lab) {
-	l.atTwoSizes(100_000, []string{"1% poison", "Holding", "Retrying held", "Gap storm", "Relay beside holes"}, func(dialect outbox.Dialect, w workload) []float64 {
+	l.atTwoSizes(100_000, []string{"1% poison", "Holding", "Retrying held", "Gap storm", "Relay beside holes", "Reconcile", "Rebuild"}, func(dialect outbox.Dialect, w workload) []float64 {
 		holding, retrying := l.holdAll(dialect, w)
-		return []float64{l.poison(dialect, w), holding, retrying, l.gapStorm(dialect, w), l.holes(dialect, w)}
+		return append([]float64{l.poison(dialect, w), holding, retrying, l.gapStorm(dialect, w), l.holes(dialect, w)},
+			l.rebuild(l.backlog(dialect, w), w.events)[1:3]...)
 	})
 }
 
@@ -62,7 +61,7 @@ var errPoison = outbox.Permanent(errors.New("poison"))
 func (l *lab) poison(dialect outbox.Dialect, w workload) float64 {
 	store := l.newStore(dialect)
 	w.streams = w.events
-	c, table := l.newProjection(store, consumerDefaults, func(n *note, m outbox.Message, e noted) error {
+	c, table := l.newProjection(store, consumer.Config{}, func(n *note, m outbox.Message, e noted) error {
 		if e.Stream%100 == 0 {
 			return errPoison
 		}
@@ -76,7 +75,7 @@ func (l *lab) poison(dialect outbox.Dialect, w workload) float64 {
 // holdAll makes each stream's first message a dead letter, and then retries them all.
 func (l *lab) holdAll(dialect outbox.Dialect, w workload) (holding, retrying float64) {
 	store, broken := l.newStore(dialect), true
-	c, table := l.newProjection(store, consumerDefaults, func(n *note, m outbox.Message, e noted) error {
+	c, table := l.newProjection(store, consumer.Config{}, func(n *note, m outbox.Message, e noted) error {
 		if broken {
 			return errPoison
 		}

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/postrider/postrider/internal/held"
+	"github.com/postrider/postrider/internal/rows"
 	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/outbox"
 )
@@ -30,7 +31,7 @@ type Consumer struct {
 	createdAt time.Time
 	// startedAt is set once the consumer has its row in the database.
 	startedAt atomic.Pointer[time.Time]
-	layouts   sync.Map // *table → *layout
+	layouts   rows.Layouts
 	waiters   sync.Map // a set of *waiter
 	// roundSize adapts so that a round of transactional handlers stays short.
 	roundSize        atomic.Int64
@@ -63,8 +64,7 @@ func New(store *outbox.Store, config Config) (*Consumer, error) {
 	}
 	c := &Consumer{config: config, routing: routing, store: store, db: sqldb.Of(store), owner: held.Consumer(config.Name),
 		log: config.Logger.With("consumer", config.Name), heldDue: newSignal(), gapsDue: newSignal(), trouble: map[string]error{},
-		createdAt: time.Now()}
-	c.build = newBuild(config.Revision, routing)
+		build: newBuild(config.Revision, routing), createdAt: time.Now()}
 	c.roundSize.Store(maxRound)
 	if routing.transactional {
 		c.roundSize.Store(firstRound)
@@ -83,8 +83,8 @@ func (c *Consumer) Migrate(ctx context.Context) error {
 			return err
 		}
 		for _, t := range c.tables {
-			if _, err := tx.SQL.ExecContext(ctx, t.ddl(tx.Dialect)); err != nil {
-				return fmt.Errorf("create table %s: %w", t.name, err)
+			if _, err := tx.SQL.ExecContext(ctx, t.DDL(tx.Dialect)); err != nil {
+				return fmt.Errorf("create table %s: %w", t.Name, err)
 			}
 		}
 		return nil
@@ -92,11 +92,13 @@ func (c *Consumer) Migrate(ctx context.Context) error {
 	return c.named(err)
 }
 
-func (c *Consumer) named(err error) error {
+func (c *Consumer) named(err error) error { return ofConsumer(c.config.Name, err) }
+
+func ofConsumer(name string, err error) error {
 	if err == nil {
 		return nil
 	}
-	return fmt.Errorf("consumer %s: %w", c.config.Name, err)
+	return fmt.Errorf("consumer %q: %w", name, err)
 }
 
 var errGateChanged = errors.New("it cannot change between gated and Ungated, which could lose or repeat messages; use a new Name")

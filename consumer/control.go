@@ -4,7 +4,6 @@ import (
 	"context"
 	"database/sql"
 	"errors"
-	"fmt"
 	"time"
 
 	"github.com/postrider/postrider/internal/held"
@@ -47,11 +46,4 @@ func setPaused(ctx context.Context, store *outbox.Store, name string, paused boo
 		time.Sleep(startWithin) // by when each claimed effect has started or never will
 	}
 	return ofConsumer(name, err)
-}
-
-func ofConsumer(name string, err error) error {
-	if err == nil {
-		return nil
-	}
-	return fmt.Errorf("consumer %q: %w", name, err)
 }

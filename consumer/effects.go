@@ -3,6 +3,7 @@ package consumer
 import (
 	"cmp"
 	"context"
+	"errors"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -10,6 +11,7 @@ import (
 	"github.com/google/uuid"
 	"golang.org/x/sync/semaphore"
 
+	"github.com/postrider/postrider/internal/held"
 	"github.com/postrider/postrider/internal/retry"
 	"github.com/postrider/postrider/outbox"
 )
@@ -114,14 +116,14 @@ func (c *Consumer) claimEffects(ctx context.Context, limit int) (claimed []*item
 	for _, it := range items {
 		it.mayRun = true
 	}
-	err = c.isolate(ctx, items, func(r *round) { claimed = append(claimed, r.claimed...) })
-	return claimed, err == nil, err
+	_, err = c.settle(ctx, items)
+	return slices.DeleteFunc(items, func(it *item) bool { return !it.settled || it.claimedAt.IsZero() }), err == nil, err
 }
 
 func (c *Consumer) runEffect(ctx context.Context, it *item) error {
 	key := uuid.NewSHA1(uuid.NameSpaceURL, []byte("postrider:"+c.config.Name+":"+it.ID)).String()
 	call := it.calls[0]
-	err := c.traced(ctx, it, func(ctx context.Context) error { return call.effect(ctx, key, it.Message, call.event) })
+	err := c.timed(ctx, it.Message, func(ctx context.Context) error { return call.effect(ctx, key, it.Message, call.event) })
 	if err != nil && ctx.Err() != nil {
 		return errHandedBack
 	}
@@ -140,10 +142,26 @@ func (c *Consumer) recordEffects(ctx context.Context, done []*item) {
 		cancel()
 	})()
 	for failures := 1; ; failures++ {
-		err := c.isolate(work, done, func(*round) {})
+		_, err := c.settle(work, done)
 		c.report(ctx, "record effects", err)
 		if done = slices.DeleteFunc(done, func(it *item) bool { return it.settled }); len(done) == 0 || !retry.Sleep(work, retry.Outage.Delay(failures, nil)) {
 			return
 		}
 	}
+}
+
+var errNoTime = outbox.Permanent(errors.New("the message has no time, so it cannot be placed before or after the consumer's Start"))
+
+// queueEffect holds an item whose effect is next. A claim lasts until the effect
+// must have ended, and so runs out by itself if this process dies.
+func (r *round) queueEffect(l *lane, it *item, entry *held.Entry) {
+	hold := held.Hold{Reason: held.Queued, Attempts: attemptsOf(entry)}
+	switch {
+	case it.OccurredAt.IsZero() && !r.effectsStart().IsZero():
+		hold = r.holdFailed(errNoTime, 0)
+	case it.mayRun:
+		hold.Reason, hold.Delay = held.Running, r.config.HandlerTimeout+claimMargin
+		it.claimedAt = time.Now()
+	}
+	r.hold(l, it, entry, hold)
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/postrider/postrider/internal/held"
 	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/outbox"
+	"github.com/postrider/postrider/outbox/archive"
 )
 
 func forgetJournal(ctx context.Context, tx *consumer.Tx, m outbox.Message) error {
@@ -124,5 +125,51 @@ func TestATenantsTombstoneErasesItsEarlierDeadLettersWithNoStream(t *testing.T) 
 		f.is("foreign dead/1, late dead/1, a1 dead/1", f.held)
 		f.publish(c, early)
 		f.is("foreign dead/1, late dead/1, a1 dead/1", f.held)
+	})
+}
+
+// retractLetter undoes countLetters for a page of one event.
+func retractLetter(pages *consumer.Table[page], letters *consumer.Table[letterCount]) consumer.Handler {
+	return consumer.Retract(pages, letters,
+		func(erased page) letterCount { return letterCount{Letter: erased.Text} },
+		func(row *letterCount, _ page) error {
+			if row.N--; row.N == 0 {
+				return consumer.ErrDeleteRow
+			}
+			return nil
+		})
+}
+
+func TestARetractedStreamLeavesTheTotalsAsARebuildHasThem(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		pages, letters := pagesTable(), lettersTable()
+		c := f.consumer(consumer.Config{Archive: f.store}, countLettersIn(letters), consumer.Project(pages, addText), retractLetter(pages, letters))
+		erase := func(id string) {
+			_, err := archive.EraseStreams(f.Context(), f.store, []outbox.Stream{pageStream(id)}, archive.EraseConfig{})
+			require.NoError(f, err)
+			f.deliverLog(c)
+		}
+		for id, text := range map[string]string{"a": "x", "b": "x", "c": "y", "d": "z"} {
+			f.write(id, text)
+		}
+		f.deliverLog(c)
+		f.write("never seen", "x")
+		for _, id := range []string{"never seen", "a", "c", "a"} {
+			erase(id)
+		}
+		f.is("x=1, z=1", f.letters)
+		_, err := c.Reconcile(f.Context())
+		require.NoError(f, err)
+
+		// A shadow that has counted a stream retracts it too.
+		f.exec(`UPDATE pages SET text = 'wrong' WHERE id = 'd'`)
+		_, err = c.Rebuild(f.Context(), consumer.RebuildOptions{})
+		require.ErrorIs(f, err, consumer.ErrDifferences)
+		erase("b")
+		require.EqualValues(f, 1, f.rebuild(c, consumer.RebuildOptions{Accept: true}).Differences())
+		f.is("z=1", f.letters)
+
+		_, err = consumer.New(f.store, consumer.Config{Name: "other", Handlers: []consumer.Handler{retractLetter(pages, letters)}})
+		require.ErrorContains(f, err, "none of its projections writes")
 	})
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/postrider/postrider/internal/held"
 	"github.com/postrider/postrider/internal/retry"
+	"github.com/postrider/postrider/internal/telemetry"
 	"github.com/postrider/postrider/outbox"
 )
 
@@ -66,12 +67,14 @@ func recovered(run func() error) (err error) {
 const lateGrace = time.Second
 
 // timed runs a handler under the time-out, and leaves behind one that ignores it.
-func (c *Consumer) timed(ctx context.Context, run func(context.Context) error) error {
+// The call joins the trace of the command that appended m.
+func (c *Consumer) timed(ctx context.Context, m *outbox.Message, run func(context.Context) error) (err error) {
+	ctx, done := telemetry.Process(ctx, c.config.Name, m)
+	defer func() { done(err) }()
 	ctx, cancel := context.WithTimeoutCause(ctx, c.config.HandlerTimeout, errTimeout)
 	defer cancel()
 	result := make(chan error, 1)
 	go func() { result <- recovered(func() error { return run(ctx) }) }()
-	var err error
 	select {
 	case err = <-result:
 	case <-ctx.Done():

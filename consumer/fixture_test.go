@@ -59,8 +59,12 @@ func addText(p *page, _ outbox.Message, e typed) error {
 
 func projectPages() consumer.Handler { return consumer.Project(pagesTable(), addText) }
 
-func countLetters() consumer.Handler {
-	return consumer.ProjectShared(consumer.SharedTable[letterCount]("letters"),
+func lettersTable() *consumer.Table[letterCount] { return consumer.SharedTable[letterCount]("letters") }
+
+func countLetters() consumer.Handler { return countLettersIn(lettersTable()) }
+
+func countLettersIn(letters *consumer.Table[letterCount]) consumer.Handler {
+	return consumer.ProjectShared(letters,
 		func(_ outbox.Message, e typed) letterCount { return letterCount{Letter: e.Text} },
 		func(row *letterCount, _ outbox.Message, _ typed) error {
 			row.N++

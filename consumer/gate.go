@@ -1,18 +1,16 @@
 package consumer
 
 import (
-	"errors"
-	"slices"
-	"time"
-
 	"github.com/postrider/postrider/internal/held"
-	"github.com/postrider/postrider/outbox"
 )
 
 // gate decides what becomes of one item. Items come in version order within a
 // lane. It does no I/O: the round writes its decisions.
 func (r *round) gate(it *item) {
 	l := r.lanes[it.laneKey]
+	if it.opens && l.unopened() {
+		l.jumpTo(it.Version - 1)
+	}
 	if l.repeats(it) {
 		r.counts.Duplicates++
 		return
@@ -77,40 +75,6 @@ func (r *round) gate(it *item) {
 	}
 }
 
-// place finds the item's own held row, if that is first in its lane, or else a
-// held message that it must wait behind. An effect that has run waits for nothing.
-func (l *lane) place(it *item) (entry, ahead *held.Entry) {
-	for i := range l.front {
-		if e := &l.front[i]; e.Message.ID == it.ID && e.Message.Version == it.Version {
-			return e, nil
-		} else if !it.ran {
-			break
-		}
-	}
-	if len(l.front) > 0 && l.front[0].Message.Version <= it.Version {
-		return nil, &l.front[0]
-	}
-	return nil, nil
-}
-
-// repeats reports whether the round has already met this very message.
-func (l *lane) repeats(it *item) bool {
-	if len(l.taken) > 0 && l.taken[0].Version != it.Version {
-		l.taken = l.taken[:0]
-	}
-	if slices.ContainsFunc(l.taken, func(other *item) bool { return other.ID == it.ID }) {
-		return true
-	}
-	l.taken = append(l.taken, it)
-	return false
-}
-
-func (l *lane) block(version int64, reason held.Reason) {
-	if !l.blocked {
-		l.blocked, l.waitsAt, l.waitsOn = true, version, reason
-	}
-}
-
 func attemptsOf(entry *held.Entry) int {
 	if entry == nil {
 		return 0
@@ -125,13 +89,6 @@ func (r *round) advance(l *lane, it *item, entry *held.Entry) {
 	l.version, l.moved = max(l.version, it.Version), true
 	r.recorded = append(r.recorded, it)
 	r.dropEntry(l, entry)
-}
-
-func (l *lane) noteApplied(version int64, id string) {
-	if l.appliedIDs == nil {
-		l.appliedIDs = map[int64]string{}
-	}
-	l.appliedIDs[version] = id
 }
 
 func (r *round) discard(l *lane, it *item, entry *held.Entry) {
@@ -168,20 +125,4 @@ func (r *round) hold(l *lane, it *item, entry *held.Entry, hold held.Hold) {
 	}
 	r.holds = append(r.holds, hold)
 	l.block(it.Version, hold.Reason)
-}
-
-var errNoTime = outbox.Permanent(errors.New("the message has no time, so it cannot be placed before or after the consumer's Start"))
-
-// queueEffect holds an item whose effect is next. A claim lasts until the effect
-// must have ended, and so runs out by itself if this process dies.
-func (r *round) queueEffect(l *lane, it *item, entry *held.Entry) {
-	hold := held.Hold{Reason: held.Queued, Attempts: attemptsOf(entry)}
-	switch {
-	case it.OccurredAt.IsZero() && !r.effectsStart().IsZero():
-		hold = r.holdFailed(errNoTime, 0)
-	case it.mayRun:
-		hold.Reason, hold.Delay = held.Running, r.config.HandlerTimeout+claimMargin
-		it.claimedAt, r.claimed = time.Now(), append(r.claimed, it)
-	}
-	r.hold(l, it, entry, hold)
 }

@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/postrider/postrider/internal/bind"
+	"github.com/postrider/postrider/internal/rows"
 	"github.com/postrider/postrider/outbox"
 )
 
@@ -27,9 +28,11 @@ type Handler struct {
 	// Exactly one of these groups is set. An event is a pointer to goType.
 	ignores []string
 
-	table *table
+	table *rows.Table
 	keyOf func(m *outbox.Message, event any) (row any)
 	fold  func(row any, m *outbox.Message, event any) error
+	// retracts is set if the event is a row of that table, which is being erased.
+	retracts *rows.Table
 
 	inTx    func(ctx context.Context, tx *Tx, m *outbox.Message, event any) error
 	erasure bool
@@ -45,8 +48,8 @@ var ErrDeleteRow = errors.New("delete the row")
 // has to arrive at the same row.
 func Project[Row any, E outbox.Event](table *Table[Row], fold func(row *Row, m outbox.Message, event E) error) Handler {
 	h := projection(table, fold)
-	if table.streamType == "" {
-		h.err = errors.Join(h.err, fmt.Errorf("table %s is shared, so it needs ProjectShared", table.name))
+	if h.table.IsShared() {
+		h.err = errors.Join(h.err, fmt.Errorf("table %s is shared, so it needs ProjectShared", h.table.Name))
 	}
 	return h
 }
@@ -58,15 +61,29 @@ func ProjectShared[Row any, E outbox.Event](table *Table[Row], key func(m outbox
 	fold func(row *Row, m outbox.Message, event E) error) Handler {
 	h := projection(table, fold)
 	h.keyOf = func(m *outbox.Message, event any) any { return new(key(*m, *event.(*E))) }
-	if table.streamType != "" {
-		h.err = errors.Join(h.err, fmt.Errorf("table %s has a row for each stream, so it needs Project", table.name))
+	if !h.table.IsShared() {
+		h.err = errors.Join(h.err, fmt.Errorf("table %s has a row for each stream, so it needs Project", h.table.Name))
+	}
+	return h
+}
+
+// Retract takes an erased stream back out of a row of a [SharedTable]. The stream's
+// events are gone by then, so key and fold get its last row in from, if it had one.
+// Without it a total goes on counting the stream, which a rebuild no longer can,
+// and [Consumer.Reconcile] reports the difference.
+func Retract[Own, Row any](from *Table[Own], table *Table[Row], key func(erased Own) Row, fold func(row *Row, erased Own) error) Handler {
+	h := Handler{table: table.table, retracts: from.table, err: table.table.Err,
+		keyOf: func(_ *outbox.Message, erased any) any { return new(key(*erased.(*Own))) },
+		fold:  func(row any, _ *outbox.Message, erased any) error { return fold(row.(*Row), *erased.(*Own)) }}
+	if h.retracts.IsShared() || !h.table.IsShared() {
+		h.err = errors.New("a Retract goes from a StreamTable to a SharedTable")
 	}
 	return h
 }
 
 func projection[Row any, E outbox.Event](table *Table[Row], fold func(*Row, outbox.Message, E) error) Handler {
 	h := typed[E]()
-	h.table, h.err = table.table, errors.Join(h.err, table.err)
+	h.table, h.err = table.table, errors.Join(h.err, table.table.Err)
 	h.fold = func(row any, m *outbox.Message, event any) error { return fold(row.(*Row), *m, *event.(*E)) }
 	return h
 }
@@ -89,7 +106,7 @@ func HandleRaw(eventType string, handle func(ctx context.Context, tx *Tx, m outb
 }
 
 // HandleErasure runs handle, like [Handle], for each tombstone, so that it can
-// delete what transactional handlers kept of the stream. Projections need none.
+// delete what transactional handlers kept of the stream. A StreamTable needs none.
 // One of [outbox.TombstoneType] with no stream stands for all of its tenant's
 // earlier messages with no stream.
 func HandleErasure(handle func(ctx context.Context, tx *Tx, m outbox.Message) error) Handler {
@@ -127,7 +144,7 @@ func typed[E outbox.Event]() Handler {
 	return h
 }
 
-// EventType returns the name of the type handled, or "" for [Ignore] and [HandleErasure].
+// EventType returns the name of the type handled, or "" for [Ignore], [Retract] and [HandleErasure].
 func (h Handler) EventType() string { return h.eventType }
 
 // GoType returns the type that payloads are bound to, or nil if there is none.
@@ -141,5 +158,5 @@ func (h Handler) Table() string {
 	if h.table == nil {
 		return ""
 	}
-	return h.table.name
+	return h.table.Name
 }

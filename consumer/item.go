@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/postrider/postrider/internal/held"
@@ -23,7 +22,7 @@ type item struct {
 	opens  bool // it is a baseline, and what came before it is gone
 	// failure, if set, is why it is to be held when its turn comes.
 	failure error
-	// mayRun allows a round to claim its effect, and ran says that it has run.
+	// mayRun allows a round to claim its effect, and ran says that the claim is over.
 	mayRun, ran bool
 	claimedAt   time.Time
 	settled     bool
@@ -64,23 +63,4 @@ func (it *item) bind(r *routing) {
 	default:
 		it.calls, it.failure = r.bind(it.Message)
 	}
-}
-
-// inVersionOrder sorts each stream's items among the places that they came in.
-func inVersionOrder(items []*item) []*item {
-	places := make(map[string][]int, len(items))
-	for i, it := range items {
-		places[it.laneKey] = append(places[it.laneKey], i)
-	}
-	ordered := slices.Clone(items)
-	for _, arrived := range places {
-		if len(arrived) > 1 {
-			byVersion := slices.Clone(arrived)
-			slices.SortStableFunc(byVersion, func(a, b int) int { return cmp.Compare(items[a].Version, items[b].Version) })
-			for n, place := range arrived {
-				ordered[place] = items[byVersion[n]]
-			}
-		}
-	}
-	return ordered
 }

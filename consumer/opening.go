@@ -73,27 +73,9 @@ func (c *Consumer) canStartFrom(m *outbox.Message) bool {
 func (r *routing) tablesStartFrom(m *outbox.Message) bool {
 	handlers := r.byType[m.Type]
 	for _, t := range r.tables {
-		if (t.streamType == "" || t.streamType == m.Stream.Type) && !slices.ContainsFunc(handlers, func(h *Handler) bool { return h.table == t }) {
+		if (t.IsShared() || t.StreamType == m.Stream.Type) && !slices.ContainsFunc(handlers, func(h *Handler) bool { return h.table == t }) {
 			return false
 		}
 	}
 	return len(handlers) > 0 && r.canOpen(m)
-}
-
-// unopened reports whether nothing of the stream has been applied. A skip or a
-// discard moves its version, but does not open it.
-func (l *lane) unopened() bool { return l.version == l.passed }
-
-// pass moves a lane past versions that it will never apply.
-func (l *lane) pass(version int64) {
-	if l.unopened() {
-		l.passed = max(l.passed, version)
-	}
-	l.version = max(l.version, version)
-}
-
-// jumpTo is pass for a lane that was waiting for those versions.
-func (l *lane) jumpTo(version int64) {
-	l.pass(version)
-	l.moved, l.waitsAt, l.waitsOn = true, 0, ""
 }

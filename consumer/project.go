@@ -2,7 +2,11 @@ package consumer
 
 import (
 	"errors"
+	"hash/crc32"
+	"slices"
+	"sync"
 
+	"github.com/postrider/postrider/internal/rows"
 	"github.com/postrider/postrider/internal/sqldb"
 )
 
@@ -10,114 +14,159 @@ import (
 type step struct {
 	item *item
 	call *call
-	slot *slot
+	row  *rows.Row
 }
 
-// A worksheet is the rows of one table that a round touches, and the steps for them.
+// A worksheet is the rows of one table that a batch touches, and the steps for them.
 type worksheet struct {
-	*table
-	byKey map[string]*slot
-	slots []*slot
-	steps []step
+	layout *rows.Layout
+	byKey  map[string]*rows.Row
+	rows   []*rows.Row
+	steps  []step
 }
 
-func (w *worksheet) add(it *item, c *call, key rowKey) {
-	s := w.byKey[key.text]
-	if s == nil {
-		s = w.newSlot(key)
-		w.byKey[key.text], w.slots = s, append(w.slots, s)
+// A folding applies one batch to the projections' tables, or to their shadows.
+type folding struct {
+	*routing
+	tx     *sqldb.Tx
+	sheets map[*rows.Table]*worksheet
+}
+
+// project loads, folds and saves each table's rows, once for all the items.
+// layoutOf says where a table's rows are.
+func (r *routing) project(tx *sqldb.Tx, items []*item, layoutOf func(*sqldb.Tx, *rows.Table) (*rows.Layout, error)) error {
+	if len(items) == 0 {
+		return nil
 	}
-	w.steps = append(w.steps, step{it, c, s})
-}
-
-// plan returns the worksheet of each table that items touch.
-func plan(tables []*table, items []*item) []*worksheet {
-	var sheets []*worksheet
-	for _, t := range tables {
-		w := &worksheet{table: t, byKey: map[string]*slot{}}
-		for _, it := range items {
-			for i := range it.calls {
-				if c := &it.calls[i]; c.table == t {
-					w.add(it, c, c.key)
-				}
-			}
-			if it.Erased && t.streamType != "" {
-				if key, err := t.streamKey(it.Message); err == nil {
-					w.add(it, nil, key)
-				}
+	f := folding{r, tx, map[*rows.Table]*worksheet{}}
+	for _, t := range r.tables {
+		layout, err := layoutOf(tx, t)
+		if err != nil {
+			return err
+		}
+		f.sheets[t] = &worksheet{layout: layout, byKey: map[string]*rows.Row{}}
+		f.plan(t, items)
+	}
+	// The streams' own rows come first, since erasing one may add steps for shared rows.
+	for _, t := range r.tables {
+		if !t.IsShared() {
+			if err := f.fold(t); err != nil {
+				return err
 			}
 		}
-		if len(w.steps) > 0 {
-			sheets = append(sheets, w)
+	}
+	lock := sync.OnceValue(f.lockShared) // as late as can be, since other rounds wait for it
+	for _, t := range r.tables {
+		if t.IsShared() {
+			if err := inTurn(lock, func() error { return f.fold(t) }); err != nil {
+				return err
+			}
+		}
+		if err := f.sheets[t].layout.Write(tx, f.sheets[t].rows); err != nil {
+			return err
 		}
 	}
-	return sheets
+	return nil
 }
 
-// fold runs the steps. It goes on past a failure with the other rows, so that
-// one pass blames every bad message that it can.
-func (w *worksheet) fold() error {
-	var spoiled map[*slot]bool
+func (f folding) plan(t *rows.Table, items []*item) {
+	w := f.sheets[t]
+	for _, it := range items {
+		for i := range it.calls {
+			if c := &it.calls[i]; c.table == t {
+				w.add(it, c, c.key)
+			}
+		}
+		if it.Erased {
+			if key, err := t.StreamKey(&it.Stream); err == nil {
+				w.add(it, nil, key)
+			}
+		}
+	}
+}
+
+func (w *worksheet) add(it *item, c *call, key rows.Key) {
+	row := w.byKey[key.Text]
+	if row == nil {
+		row = w.layout.NewRow(key)
+		w.byKey[key.Text], w.rows = row, append(w.rows, row)
+	}
+	w.steps = append(w.steps, step{it, c, row})
+}
+
+// fold loads a table's rows and runs their steps. It goes on past a failure with
+// the other rows, so that one pass blames every bad message that it can.
+func (f folding) fold(t *rows.Table) error {
+	w := f.sheets[t]
+	if err := w.layout.Read(f.tx, w.rows); err != nil {
+		return err
+	}
+	spoiled := map[*rows.Row]bool{}
 	for _, s := range w.steps {
-		if spoiled[s.slot] {
+		if spoiled[s.row] {
 			continue
 		}
-		err := ErrDeleteRow
-		if s.call != nil {
-			err = recovered(func() error { return s.call.fold(s.slot.row.Addr().Interface(), s.item.Message, s.call.event) })
+		switch err := recovered(func() error { return f.run(t, s) }); {
+		case err == nil:
+			s.row.Keep()
+		case errors.Is(err, ErrDeleteRow):
+			s.row.Delete()
+		default:
+			spoiled[s.row], s.item.failure = true, err
 		}
-		if s.slot.deleted = errors.Is(err, ErrDeleteRow); s.slot.deleted {
-			s.slot.row.SetZero()
-		} else if err != nil {
-			if spoiled == nil {
-				spoiled = map[*slot]bool{}
-			}
-			spoiled[s.slot], s.item.failure = true, err
-		}
-		w.tidy(s.slot)
 	}
-	if spoiled != nil {
+	if len(spoiled) > 0 {
 		return errBlamed
 	}
 	return nil
 }
 
-// apply loads the rows from a table, folds into them and saves them.
-func (w *worksheet) apply(tx *sqldb.Tx, l *layout) error {
-	return inTurn(func() error { return l.read(tx, w.slots) }, w.fold, func() error { return l.write(tx, w.slots) })
-}
-
-// project loads, folds and saves each table's rows, once for the whole round.
-func (r *round) project() error {
-	sheets := plan(r.tables, r.applying)
-	locked := false
-	for i, w := range sheets {
-		layout, err := r.layoutOf(r.tx, w.table)
-		if err == nil && w.streamType == "" && !locked {
-			locked, err = true, r.lockShared(sheets[i:])
-		}
-		if err != nil {
-			return err
-		}
-		if err := w.apply(r.tx, layout); err != nil {
-			return err
+func (f folding) run(t *rows.Table, s step) error {
+	if s.call != nil {
+		return s.call.fold(s.row.Pointer(), s.item.Message, s.call.event)
+	}
+	for _, h := range f.retractions {
+		if h.retracts == t && s.row.Exists {
+			c := &call{Handler: h, event: s.row.Pointer()}
+			if err := c.findRow(s.item.Message); err != nil {
+				return err
+			}
+			f.sheets[h.table].add(s.item, c, c.key)
 		}
 	}
-	return nil
+	return ErrDeleteRow
 }
 
 // lockShared locks shared rows by key, so missing ones too, all at once and in order.
 // A stream's own rows are covered by the lock on its version.
-func (r *round) lockShared(sheets []*worksheet) error {
+func (f folding) lockShared() error {
 	var locks []int64
-	for _, w := range sheets {
-		if w.streamType != "" {
-			continue
-		}
-		base := r.tx.LockKey("rows/" + w.name)
-		for key := range w.byKey {
-			locks = append(locks, keyLock(base, key))
+	for t, w := range f.sheets {
+		if t.IsShared() {
+			base := f.tx.LockKey("rows/" + w.layout.Name)
+			for key := range w.byKey {
+				locks = append(locks, keyLock(base, key))
+			}
 		}
 	}
-	return lockAll(r.tx, locks)
+	return lockAll(f.tx, locks)
+}
+
+// keyLocks is how many advisory locks stand for all the keys of one kind. A lock
+// for each key could exhaust the server's lock table.
+const keyLocks = 256
+
+// keyLock returns the lock that stands for key, among those that base names.
+func keyLock(base int64, key string) int64 {
+	return base&^(keyLocks-1) + int64(crc32.ChecksumIEEE([]byte(key))%keyLocks)
+}
+
+// lockAll takes locks in order, so that rounds cannot deadlock on them.
+func lockAll(tx *sqldb.Tx, locks []int64) error {
+	if !tx.IsPostgres() || len(locks) == 0 {
+		return nil
+	}
+	slices.Sort(locks)
+	_, err := sqldb.Column[int64](tx, sqldb.Hot+`SELECT count(pg_advisory_xact_lock(key)) FROM unnest($1::bigint[]) key`, slices.Compact(locks))
+	return err
 }

@@ -5,13 +5,10 @@ import (
 	"context"
 	"errors"
 	"hash/maphash"
-	"regexp"
 	"slices"
 	"sync"
 	"time"
 
-	"github.com/postrider/postrider/internal/retry"
-	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/internal/telemetry"
 	"github.com/postrider/postrider/outbox"
 )
@@ -63,7 +60,7 @@ func (c *Consumer) accept(ctx context.Context, items []*item) error {
 	return err
 }
 
-// settleAll applies or holds items, and returns the lanes whose heads became due.
+// settleAll is settle for any number of items, which it deals out to workers and rounds.
 func (c *Consumer) settleAll(ctx context.Context, items []*item) (woken []string, err error) {
 	if err := cmp.Or(ctx.Err(), c.register(ctx)); err != nil {
 		return nil, err
@@ -111,7 +108,9 @@ func (c *Consumer) settleShare(ctx context.Context, items []*item, expired func(
 	for len(items) > 0 && err == nil {
 		size := min(len(items), int(c.roundSize.Load()))
 		began := time.Now()
-		err = c.isolate(ctx, items[:size], func(r *round) { woken = append(woken, r.woken...) })
+		var lanes []string
+		lanes, err = c.settle(ctx, items[:size])
+		woken = append(woken, lanes...)
 		if c.transactional && err == nil {
 			perItem := time.Since(began)/time.Duration(size) + 1
 			c.roundSize.Store(min(max(int64(roundTime/perItem), 1), 4*c.roundSize.Load(), maxRound))
@@ -123,56 +122,21 @@ func (c *Consumer) settleShare(ctx context.Context, items []*item, expired func(
 	return woken, err
 }
 
-// errBlamed ends a round in which a message failed. The failure stays with the
-// message, so the next round holds it without running its handlers again.
-var errBlamed = errors.New("a message failed")
-
-// badData is a failure that some message caused, though it is not known which.
-type badData struct{ error }
-
-func (e badData) Unwrap() error { return e.error }
-
-func causedByData(err error) bool {
-	_, bad := errors.AsType[badData](err)
-	return bad || refusesData(err)
-}
-
-// refusesData reports whether the database has refused some value. A trigger may
-// do so with a state of its own, which is in none of PostgreSQL's classes.
-func refusesData(err error) bool {
-	state := sqldb.State(err)
-	return sqldb.IsBadData(err) || state != "" && !postgresClass.MatchString(state)
-}
-
-var postgresClass = regexp.MustCompile(`^([023].|4[024]|5[3-8]|72|F0|HV|XX)`)
-
-// isolate settles items in one round if it can, and otherwise in halves, so that
-// a bad message leaves no partial effect and the others commit. It needs no
-// savepoints, and so costs nothing while nothing fails.
-func (c *Consumer) isolate(ctx context.Context, items []*item, committed func(*round)) error {
-	for tries := 1; ; tries++ {
-		r, err := c.settle(ctx, items)
-		if err == nil {
-			committed(r)
-			return nil
-		}
-		bad := causedByData(err)
-		again := errors.Is(err, errBlamed) || errors.Is(err, errRace) || sqldb.IsContention(err) || sqldb.IsStaleStatement(err)
-		switch {
-		case ctx.Err() != nil:
-			return ctx.Err()
-		case errors.Is(err, errFrozen):
-			tries = 0
-			retry.Sleep(ctx, 10*time.Millisecond)
-		case (bad || again) && len(items) > 1:
-			if err := c.isolate(ctx, items[:len(items)/2], committed); err != nil {
-				return err
+// inVersionOrder sorts each stream's items among the places that they came in.
+func inVersionOrder(items []*item) []*item {
+	places := make(map[string][]int, len(items))
+	for i, it := range items {
+		places[it.laneKey] = append(places[it.laneKey], i)
+	}
+	ordered := slices.Clone(items)
+	for _, arrived := range places {
+		if len(arrived) > 1 {
+			byVersion := slices.Clone(arrived)
+			slices.SortStableFunc(byVersion, func(a, b int) int { return cmp.Compare(items[a].Version, items[b].Version) })
+			for n, place := range arrived {
+				ordered[place] = items[byVersion[n]]
 			}
-			items, tries = items[len(items)/2:], 0
-		case bad && items[0].failure == nil:
-			items[0].failure = err
-		case !again || tries > 3:
-			return err
 		}
 	}
+	return ordered
 }

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/postrider/postrider/internal/retry"
-	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/outbox"
 )
 
@@ -185,29 +184,6 @@ func (c *Consumer) checkRebuildable(archive outbox.Archive) error {
 		return fmt.Errorf("%w: it is Ungated, so nothing says which events its rows stand for", ErrCannotRebuild)
 	case archive == nil:
 		return fmt.Errorf("%w: it has no Archive", ErrCannotRebuild)
-	}
-	return nil
-}
-
-// watchRebuilds advertises this build, and takes the rebuilds that are meant for it.
-func (c *Consumer) watchRebuilds(ctx context.Context, due signal) error {
-	for alive := true; alive; alive = retry.Sleep(ctx, pulseEvery) {
-		var wanted bool
-		err := c.register(ctx)
-		if err == nil {
-			err = c.db.Update(ctx, func(tx *sqldb.Tx) (err error) {
-				if wanted, err = c.advertise(tx); err != nil {
-					return err
-				}
-				return c.settleOrphan(tx)
-			})
-		}
-		if errors.Is(err, ErrOutdated) {
-			return err
-		}
-		if c.report(ctx, "watch for rebuilds", err); wanted {
-			due.send()
-		}
 	}
 	return nil
 }

@@ -97,7 +97,7 @@ func insertRebuild(tx *sqldb.Tx, name string, options RebuildOptions, by build) 
 		VALUES ($1, $2, 'requested', $3, $4, $5, $6, $7, {now}, {now})
 		ON CONFLICT (consumer) DO UPDATE SET id = $2, state = 'requested', options = $3, revision = $4, types = $5, fill = $6,
 			accepted = $7, started_at = {now}, updated_at = {now}, worker = '', lease_until = 0, frozen_until = 0, after_lane = '',
-			done = 0, total = 0, rate = 0, paused_for = 0, error = '', comparison = '', examples = ''`,
+			done = 0, total = 0, rate = 0, paused_for = 0, error = '', comparison = '', quoted_comparison = ''`,
 		name, rand.Text(), string(text), by.revision, by.types, empty && !options.CompareOnly && options.Stream == outbox.Stream{}, options.Accept)
 	return err
 }
@@ -143,7 +143,7 @@ func scanRebuild(tx *sqldb.Tx, name string) (r Rebuild, err error) {
 	var startedAt, updatedAt sql.NullInt64
 	err = tx.Row(`SELECT id, state, options, revision, types, fill, accepted, lease_until > {now} AND `+underWay+`, after_lane, shadows,
 		done, total, rate, paused_for, started_at, updated_at, error,
-		CASE WHEN examples IN ('', '[]') THEN comparison ELSE examples END FROM postrider.rebuilds WHERE consumer = $1`, name).
+		CASE WHEN quoted_comparison IN ('', '[]') THEN comparison ELSE quoted_comparison END FROM postrider.rebuilds WHERE consumer = $1`, name).
 		Scan(&r.id, &r.State, &options, &r.Revision, &r.types, &r.Fill, &accepted, &r.Working, &r.afterLane, &r.shadows,
 			&r.Done, &r.Total, &r.Rate, &pausedFor, &startedAt, &updatedAt, &r.Error, &comparison)
 	if errors.Is(err, sql.ErrNoRows) {

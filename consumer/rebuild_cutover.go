@@ -2,10 +2,15 @@ package consumer
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
+	"fmt"
 	"slices"
+	"sync"
 	"time"
 
+	"github.com/postrider/postrider/internal/held"
+	"github.com/postrider/postrider/internal/rows"
 	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/outbox"
 )
@@ -17,6 +22,10 @@ const (
 	maxCatchUps = 10
 	// maxFreeze is how long live rounds wait for a rebuild that has gone silent.
 	maxFreeze = 5 * time.Second
+	// maxChanged is the most streams that a cutover looks up one by one.
+	maxChanged = 100_000
+
+	maxExamples, maxValues = 20, 50
 )
 
 var errBehind = errors.New("the shadow is behind the live tables")
@@ -63,6 +72,120 @@ func (b *rebuilder) atEqualVersions(ctx context.Context, do func(frozenAt time.T
 	}
 }
 
+func (b *rebuilder) noteChanged(stream outbox.Stream) {
+	if len(b.changed) >= maxChanged {
+		b.changed = nil
+	} else if b.changed != nil {
+		b.changed[stream] = true
+	}
+}
+
+// compare sets the shadow against the live tables, and records the result. It
+// reports whether to go on to the cutover.
+//
+// The live consumer waits only until a snapshot has been taken at equal
+// versions. The comparison then takes its time within that snapshot.
+func (b *rebuilder) compare(ctx context.Context) (cutOver bool, err error) {
+	var tables []TableComparison
+	err = b.atEqualVersions(ctx, func(time.Time) error {
+		// An erasure that the snapshot misses clears this mark, and then no row is quoted.
+		if err := b.fenced(ctx, func(tx *sqldb.Tx) error { return b.set(tx, `quoted_comparison = '[]'`) }); err != nil {
+			return err
+		}
+		var thawing sync.WaitGroup
+		defer thawing.Wait()
+		return b.slow.Survey(ctx, func(tx *sqldb.Tx) error {
+			if err := b.checkCaughtUp(tx); err != nil {
+				return err
+			}
+			thawing.Go(func() { _ = b.freezeFor(ctx, 0) }) // if this fails, the freeze runs out by itself
+			b.changed = map[outbox.Stream]bool{}
+			pairs, err := b.pairs(tx, nil)
+			for _, p := range pairs {
+				comparison, err := b.compareTable(p)
+				if err != nil {
+					return fmt.Errorf("compare %s: %w", p.Name, err)
+				}
+				tables = append(tables, comparison)
+			}
+			return err
+		})
+	})
+	if err != nil {
+		return false, err
+	}
+
+	differ := slices.ContainsFunc(tables, func(t TableComparison) bool { return t.Extra+t.Different > 0 || t.Missing > 0 && !b.job.Fill })
+	withQuotes, _ := json.Marshal(tables) // plain fields always encode
+	for i := range tables {
+		tables[i].Values, tables[i].Examples = nil, nil
+	}
+	countsOnly, _ := json.Marshal(tables)
+	err = b.fenced(ctx, func(tx *sqldb.Tx) error {
+		if err := tx.Row(`SELECT accepted FROM postrider.rebuilds WHERE consumer = $1`, b.config.Name).Scan(&b.job.Options.Accept); err != nil {
+			return err
+		}
+		state := RebuildComparing
+		if b.job.Options.CompareOnly {
+			state = RebuildDone
+		} else if differ && !b.job.Options.Accept {
+			state = RebuildWaiting
+		}
+		cutOver = state == RebuildComparing
+		return b.set(tx, `state = $2, comparison = $3, quoted_comparison = CASE quoted_comparison WHEN '' THEN '' ELSE $4 END, frozen_until = 0`,
+			string(state), string(countsOnly), string(withQuotes))
+	})
+	return cutOver && err == nil, err
+}
+
+// pairs sets each table that the rebuild is about against its shadow, for the
+// rows of some streams, or all if that is nil.
+func (b *rebuilder) pairs(tx *sqldb.Tx, streams map[outbox.Stream]bool) (pairs []rows.Pair, err error) {
+	if b.oneStream() {
+		streams = map[outbox.Stream]bool{b.job.Options.Stream: true}
+	}
+	for _, t := range b.tables {
+		if !b.oneStream() || t.StreamType == b.job.Options.Stream.Type {
+			p, err := rows.NewPair(tx, t, b.shadows[t], streams)
+			if err != nil {
+				return nil, err
+			}
+			pairs = append(pairs, p)
+		}
+	}
+	return pairs, nil
+}
+
+func (b *rebuilder) compareTable(p rows.Pair) (result TableComparison, err error) {
+	counts := map[string]*int64{"missing": &result.Missing, "extra": &result.Extra, "different": &result.Different}
+	result.RebuiltRows, err = p.Differences(func(d rows.Difference) {
+		if !p.IsShared() {
+			b.noteChanged(d.Stream)
+		}
+		if *counts[d.Kind]++; *counts[d.Kind] <= maxExamples {
+			example := RowDifference{Kind: d.Kind, Key: d.Key}
+			for _, c := range d.Columns {
+				example.Columns = append(example.Columns, ColumnDifference{c[0], held.Text(c[1]), held.Text(c[2])})
+			}
+			result.Examples = append(result.Examples, example)
+		}
+	})
+	result.Table, result.LiveRows = p.Name, result.RebuiltRows-result.Missing+result.Extra
+
+	columns := b.job.Options.Columns
+	if len(columns) == 0 {
+		columns = []string{"status"}
+	}
+	for _, name := range columns {
+		if err == nil && p.HasColumn(name) {
+			err = p.Distribution(name, maxValues, func(value string, live, rebuilt int64) {
+				result.Values = append(result.Values, ValueCount{name, held.Text(value), live, rebuilt})
+			})
+		}
+	}
+	return result, err
+}
+
 // cutOver makes the live tables equal to the shadow in one transaction, by
 // writing only the rows that differ. So their views, grants, indexes and foreign
 // keys stay as they are. It returns ErrDifferences, having changed nothing, if it
@@ -85,39 +208,22 @@ func (b *rebuilder) cutOver(ctx context.Context) error {
 }
 
 func (b *rebuilder) writeDifferences(tx *sqldb.Tx) error {
-	var upserts, deletes []func() error
-	var written int64
-	statement := func(query string, args []any) func() error {
-		return func() error {
-			n, err := tx.Exec(query, args...)
-			written += n
-			return err
-		}
-	}
-	streams := b.changed
-	if b.oneStream() {
-		streams = b.scope()
-	}
-	for _, p := range b.pairs() {
-		live, args, err := p.rows(tx, p.table, "l", streams)
-		rebuilt, _, shadowErr := p.rows(tx, p.shadow, "r", streams)
-		if err = errors.Join(err, shadowErr); err != nil {
-			return err
-		}
-		// A scalar subquery is a lookup for each row, where NOT EXISTS might be
-		// planned as a scan of a whole table.
-		lacks := func(side *table, alias, condition string) string {
-			return "(SELECT 1 FROM " + side.quoted() + " " + alias + " WHERE " + condition + ") IS NULL"
-		}
-		keys := p.columns[:p.keys]
-		upserts = append(upserts, statement(p.upsertFrom(list(p.columns, ", ", of("r"))+" FROM "+rebuilt+
-			" WHERE "+lacks(p.table, "l", p.sameKey()+" AND "+p.sameValues())), args))
-		deletes = append(deletes, statement("DELETE FROM "+p.quoted()+" WHERE ("+list(keys, ", ", columnName)+") IN (SELECT "+
-			list(keys, ", ", of("l"))+" FROM "+live+" WHERE "+lacks(p.shadow, "r", p.sameKey())+")", args))
-	}
+	pairs, err := b.pairs(tx, b.changed)
+	var writes []func() (int64, error)
 	// Parents come before their children in the order of tables, and go after them.
-	slices.Reverse(deletes)
-	err := inTurn(append(upserts, deletes...)...)
+	for _, p := range pairs {
+		writes = append(writes, p.Upsert)
+	}
+	for _, p := range slices.Backward(pairs) {
+		writes = append(writes, p.DeleteExtra)
+	}
+	var written int64
+	for _, write := range writes {
+		n, err := write()
+		if written += n; err != nil {
+			return err
+		}
+	}
 	if err == nil && written > 0 && !b.job.Options.Accept && !b.job.Fill {
 		return ErrDifferences
 	}
@@ -137,12 +243,13 @@ func (b *rebuilder) writeRevision(tx *sqldb.Tx) error {
 	}
 	name := b.config.Name
 	return inTurn(
-		exec(!b.oneStream(), `UPDATE postrider.revisions SET revision = $2, rebuilt_types = $3 WHERE consumer = $1`, name, b.job.Revision, b.job.types),
 		exec(!b.oneStream(), `DELETE FROM postrider.skipped_types WHERE consumer = $1 AND type = ANY($2)`, name, b.projectedTypes()),
 		exec(b.job.Fill, `INSERT INTO postrider.applied (consumer, lane, version) SELECT consumer, lane, version FROM postrider.shadow_versions
 			WHERE consumer = $1 ON CONFLICT (consumer, lane) DO UPDATE SET version = excluded.version`, name),
 		exec(b.job.Fill, `UPDATE postrider.held AS h SET next_try = {now} WHERE owner = $1 AND (reason IN ('gap', 'no_baseline')
 			OR version <= (SELECT version FROM postrider.applied a WHERE a.consumer = $2 AND a.lane = h.lane))`, string(b.owner), name),
+		// These come last, since each process's pulse waits for their rows.
+		exec(!b.oneStream(), `UPDATE postrider.revisions SET revision = $2, rebuilt_types = $3 WHERE consumer = $1`, name, b.job.Revision, b.job.types),
 		// Comparing heads at once finds the streams at which the fill had to stop.
 		exec(b.job.Fill, `UPDATE postrider.consumers SET compared_at = 0 WHERE name = $1`, name))
 }

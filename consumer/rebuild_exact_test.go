@@ -107,7 +107,9 @@ func TestAnErasureClearsAllThatARebuildQuotes(t *testing.T) {
 		f.write("a", "secret")
 		f.write("b", "private")
 		f.deliverLog(c)
-		record := func() string { return f.rows(`SELECT comparison || examples || error FROM postrider.rebuilds`) }
+		record := func() string {
+			return f.rows(`SELECT comparison || quoted_comparison || error FROM postrider.rebuilds`)
+		}
 		erase := func(id string) {
 			_, err := archive.EraseStreams(f.Context(), f.store, []outbox.Stream{pageStream(id)}, archive.EraseConfig{})
 			require.NoError(f, err)
@@ -158,7 +160,7 @@ func TestAnErasureDuringTheComparisonIsNotQuotedAfterIt(t *testing.T) {
 	f.publish(c, tombstone("a", 7))
 	require.NoError(f, blocker.Rollback())
 	require.ErrorIs(f, <-ended, consumer.ErrDifferences)
-	require.NotContains(f, f.rows(`SELECT examples FROM postrider.rebuilds`), "secret")
+	require.NotContains(f, f.rows(`SELECT quoted_comparison FROM postrider.rebuilds`), "secret")
 }
 
 // Two processes vie for each rebuild, and a third caller stops at ever later points of it.
@@ -180,7 +182,8 @@ func TestRebuildsThatAreInterruptedAndTakenOverLoseAndDoubleNothing(t *testing.T
 			return nil
 		})
 		for patience, completed := time.Millisecond, 0; completed < 3; patience += patience / 4 {
-			ctx, cancel := context.WithTimeout(f.Context(), patience)
+			ctx, cancel := context.WithCancel(f.Context())
+			time.AfterFunc(patience, cancel) // with a deadline, a dial could fail before ctx says why
 			result, err := c.Rebuild(ctx, consumer.RebuildOptions{})
 			if ctx.Err() == nil {
 				require.NoError(f, err)

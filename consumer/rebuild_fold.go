@@ -1,6 +1,7 @@
 package consumer
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"errors"
@@ -9,6 +10,7 @@ import (
 	"time"
 
 	"github.com/postrider/postrider/internal/held"
+	"github.com/postrider/postrider/internal/rows"
 	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/outbox"
 )
@@ -51,7 +53,9 @@ func (b *rebuilder) foldUpTo(ctx context.Context, targets []target) error {
 		}
 	}
 	for len(spans) > 0 {
-		err := b.fetchAhead(ctx, spans, func(batch []*item) error { return b.foldBatch(ctx, byStream, batch) })
+		err := b.fetchAhead(ctx, spans, func(batch []*item) error {
+			return isolate(ctx, batch, func(batch []*item) error { return b.foldBatch(ctx, byStream, batch) })
+		})
 		pruned, ok := errors.AsType[*outbox.PrunedError](err)
 		if spans = nil; !ok && err != nil {
 			return err
@@ -92,10 +96,7 @@ func (b *rebuilder) noteUnopened(ctx context.Context, replays []*replay) error {
 			lanes.Add(r.lane)
 		}
 	}
-	return b.fenced(ctx, func(tx *sqldb.Tx) error {
-		_, err := tx.Exec(`INSERT INTO postrider.shadow_versions SELECT $1, lane, 0 FROM {set} WHERE true ON CONFLICT DO NOTHING`, b.config.Name, lanes)
-		return err
-	})
+	return b.exec(ctx, `INSERT INTO postrider.shadow_versions SELECT $1, lane, 0 FROM {set} WHERE true ON CONFLICT DO NOTHING`, lanes)
 }
 
 // fetchAhead fetches the next batch while each works on the last.
@@ -107,10 +108,9 @@ func (b *rebuilder) fetchAhead(ctx context.Context, spans []outbox.Span, each fu
 	go func() {
 		defer close(batches)
 		fetchErr = b.archive.Fetch(ctx, spans, func(messages []outbox.Message) error {
-			block, batch := make([]item, len(messages)), make([]*item, len(messages))
-			messages = slices.Clone(messages)
-			for i := range messages {
-				block[i].Message, batch[i] = &messages[i], &block[i]
+			batch := make([]*item, len(messages))
+			for i, m := range messages {
+				batch[i] = &item{Message: &m}
 			}
 			batches <- batch
 			return ctx.Err()
@@ -123,10 +123,7 @@ func (b *rebuilder) fetchAhead(ctx context.Context, spans []outbox.Span, each fu
 			}
 		}
 	}
-	if err != nil {
-		return err
-	}
-	return fetchErr
+	return cmp.Or(err, fetchErr)
 }
 
 func (b *rebuilder) loadReplays(ctx context.Context, targets []target) ([]*replay, error) {
@@ -175,8 +172,8 @@ func (b *rebuilder) isNext(r *replay, m *outbox.Message) bool {
 		(m.Version == r.folded+1 || m.Erased || r.pruned && !r.opened && m.Baseline && b.tablesStartFrom(m))
 }
 
-// foldBatch folds one batch of history into the shadow, in one transaction. If the
-// shadow refuses a value, it goes on in halves to find the event.
+// foldBatch folds one batch of history into the shadow, in one transaction.
+// If that fails, the replays are as they were.
 func (b *rebuilder) foldBatch(ctx context.Context, byStream map[outbox.Stream]*replay, batch []*item) error {
 	before := map[*replay]replay{}
 	for _, it := range batch {
@@ -184,30 +181,16 @@ func (b *rebuilder) foldBatch(ctx context.Context, byStream map[outbox.Stream]*r
 			before[r] = *r
 		}
 	}
-	for {
-		items, err := b.admit(byStream, batch)
-		if err != nil {
-			return err
-		}
-		if err = b.fenced(ctx, func(tx *sqldb.Tx) error { return b.saveShadow(tx, items, before) }); err == nil {
-			return nil
-		}
+	items, err := b.admit(byStream, batch)
+	if err == nil {
+		err = b.fenced(ctx, func(tx *sqldb.Tx) error { return b.saveShadow(tx, items, before) })
+	}
+	if err != nil {
 		for r, was := range before {
 			*r = was
 		}
-		switch {
-		case errors.Is(err, errBlamed):
-		case causedByData(err) && len(batch) > 1:
-			if err := b.foldBatch(ctx, byStream, batch[:len(batch)/2]); err != nil {
-				return err
-			}
-			return b.foldBatch(ctx, byStream, batch[len(batch)/2:])
-		case causedByData(err) && batch[0].failure == nil:
-			batch[0].failure = err
-		default:
-			return err
-		}
 	}
+	return err
 }
 
 var errUnknownType = errors.New("this build neither handles nor ignores the type")
@@ -243,14 +226,9 @@ func (b *rebuilder) admit(byStream map[outbox.Stream]*replay, batch []*item) (it
 }
 
 func (b *rebuilder) saveShadow(tx *sqldb.Tx, items []*item, before map[*replay]replay) error {
-	for _, w := range plan(b.tables, items) {
-		layout, err := b.shadowLayout(tx, w.table)
-		if err != nil {
-			return err
-		}
-		if err := w.apply(tx, layout); err != nil {
-			return err
-		}
+	err := b.project(tx, items, func(tx *sqldb.Tx, t *rows.Table) (*rows.Layout, error) { return b.shadowLayouts.Of(tx, b.shadows[t]) })
+	if err != nil {
+		return err
 	}
 	versions := sqldb.NewSet("lane text", "version bigint")
 	var events int64
@@ -275,11 +253,4 @@ func (b *rebuilder) saveShadow(tx *sqldb.Tx, items []*item, before map[*replay]r
 	}
 	b.folded += events
 	return b.set(tx, `done = done + $2, total = greatest(total, done + $2), rate = $3, error = ''`, events, float64(b.folded)/time.Since(b.startedAt).Seconds())
-}
-
-func (b *rebuilder) shadowLayout(tx *sqldb.Tx, live *table) (_ *layout, err error) {
-	if b.shadowLayouts[live] == nil {
-		b.shadowLayouts[live], err = newLayout(tx, b.shadowOf(slices.Index(b.tables, live)))
-	}
-	return b.shadowLayouts[live], err
 }

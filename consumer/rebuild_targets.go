@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/postrider/postrider/internal/rows"
 	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/outbox"
 )
@@ -25,20 +26,25 @@ func (b *rebuilder) oneStream() bool { return b.job.Options.Stream != outbox.Str
 
 // nextTargets returns the next page of all the streams to fold.
 func (b *rebuilder) nextTargets(ctx context.Context, afterLane string) (targets []target, err error) {
-	switch {
-	case b.job.Fill:
+	if b.job.Fill {
 		after, _ := outbox.ParseStream(afterLane) // the zero stream, at first
 		heads, err := b.archive.Heads(ctx, b.fillSelection(), after)
 		for _, head := range heads {
 			targets = append(targets, target{head.String(), head.Version})
 		}
 		return targets, err
-	case b.oneStream():
-		return b.readTargets(ctx, `SELECT lane, `+liveVersion+` FROM postrider.applied WHERE consumer = $1 AND lane > $2 AND lane = $3`,
-			b.config.Name, afterLane, b.job.Options.Stream.String())
 	}
-	return b.readTargets(ctx, `SELECT lane, `+liveVersion+` FROM postrider.applied WHERE consumer = $1 AND lane > $2 ORDER BY lane LIMIT $3`,
-		b.config.Name, afterLane, maxRound)
+	only, args := "", []any{b.config.Name, afterLane, maxRound}
+	if b.oneStream() {
+		only, args = ` AND lane = $4`, append(args, b.job.Options.Stream.String())
+	}
+	err = b.db.View(ctx, func(tx *sqldb.Tx) error {
+		return tx.Query(func(rows *sql.Rows) error {
+			targets = append(targets, target{})
+			return rows.Scan(&targets[len(targets)-1].lane, &targets[len(targets)-1].version)
+		}, `SELECT lane, `+liveVersion+` FROM postrider.applied WHERE consumer = $1 AND lane > $2`+only+` ORDER BY lane LIMIT $3`, args...)
+	})
+	return targets, err
 }
 
 // fillSelection is the configured streams or, failing that, all that could reach a table.
@@ -47,24 +53,14 @@ func (b *rebuilder) fillSelection() outbox.Selection {
 	if len(selection.StreamTypes) == 0 && !b.hasTableFor("") { // any stream may feed a shared row
 		selection.StreamTypes = nil
 		for _, t := range b.tables {
-			selection.StreamTypes = append(selection.StreamTypes, t.streamType)
+			selection.StreamTypes = append(selection.StreamTypes, t.StreamType)
 		}
 	}
 	return selection
 }
 
 func (r *routing) hasTableFor(streamType string) bool {
-	return slices.ContainsFunc(r.tables, func(t *table) bool { return t.streamType == streamType })
-}
-
-func (b *rebuilder) readTargets(ctx context.Context, query string, args ...any) (targets []target, err error) {
-	err = b.db.View(ctx, func(tx *sqldb.Tx) error {
-		return tx.Query(func(rows *sql.Rows) error {
-			targets = append(targets, target{})
-			return rows.Scan(&targets[len(targets)-1].lane, &targets[len(targets)-1].version)
-		}, query, args...)
-	})
-	return targets, err
+	return slices.ContainsFunc(r.tables, func(t *rows.Table) bool { return t.StreamType == streamType })
 }
 
 func (b *rebuilder) eachPage(ctx context.Context, afterLane string, each func([]target) error) error {
@@ -80,16 +76,6 @@ func (b *rebuilder) eachPage(ctx context.Context, afterLane string, each func([]
 	}
 }
 
-func (b *rebuilder) countEvents(ctx context.Context) (total int64, err error) {
-	err = b.eachPage(ctx, "", func(targets []target) error {
-		for _, t := range targets {
-			total += t.version
-		}
-		return nil
-	})
-	return total, err
-}
-
 // foldHistory is the first pass, over every stream.
 func (b *rebuilder) foldHistory(ctx context.Context) error {
 	err := b.eachPage(ctx, b.job.afterLane, func(targets []target) error {
@@ -102,12 +88,12 @@ func (b *rebuilder) foldHistory(ctx context.Context) error {
 		return err
 	}
 	return b.fenced(ctx, func(tx *sqldb.Tx) error {
-		for n := range b.tables {
+		for _, shadow := range b.shadows {
 			if !tx.IsPostgres() {
 				break
 			}
 			// The comparison would otherwise be planned for an empty table.
-			if _, err := tx.Exec(`ANALYZE ` + b.shadowOf(n).quoted()); err != nil {
+			if _, err := tx.Exec(`ANALYZE ` + rows.Quote(shadow.Name)); err != nil {
 				return err
 			}
 		}
@@ -145,10 +131,7 @@ func (b *rebuilder) catchUp(ctx context.Context) (count int, err error) {
 		}
 		if err = b.foldUpTo(ctx, targets); err == nil {
 			count += len(seqs)
-			err = b.fenced(ctx, func(tx *sqldb.Tx) error {
-				_, err := tx.Exec(`DELETE FROM postrider.shadow_backlog WHERE consumer = $1 AND seq = ANY($2)`, b.config.Name, seqs)
-				return err
-			})
+			err = b.exec(ctx, `DELETE FROM postrider.shadow_backlog WHERE consumer = $1 AND seq = ANY($2)`, seqs)
 		}
 	}
 	return count, err

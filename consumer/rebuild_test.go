@@ -441,7 +441,7 @@ func TestRebuildNeverBringsErasedDataBack(t *testing.T) {
 		f.exec(`UPDATE pages SET text = 'wrong'`)
 		_, err := c.Rebuild(f.Context(), consumer.RebuildOptions{})
 		require.ErrorIs(f, err, consumer.ErrDifferences)
-		examples := func() string { return f.rows(`SELECT examples FROM postrider.rebuilds`) }
+		examples := func() string { return f.rows(`SELECT quoted_comparison FROM postrider.rebuilds`) }
 		require.Contains(f, examples(), "secret")
 
 		_, err = archive.EraseStreams(f.Context(), f.store, []outbox.Stream{pageStream("a")}, archive.EraseConfig{})

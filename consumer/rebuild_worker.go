@@ -13,6 +13,7 @@ import (
 
 	"github.com/postrider/postrider/internal/held"
 	"github.com/postrider/postrider/internal/retry"
+	"github.com/postrider/postrider/internal/rows"
 	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/outbox"
 )
@@ -32,7 +33,9 @@ type rebuilder struct {
 	// slow is for statements whose time grows with the tables.
 	slow sqldb.DB
 
-	shadowLayouts map[*table]*layout
+	// shadows has the copy of each table that history is folded into.
+	shadows       map[*rows.Table]*rows.Table
+	shadowLayouts rows.Layouts
 	folded        int64
 	startedAt     time.Time
 	// changed has the streams whose rows may differ from the live ones: those that
@@ -44,7 +47,10 @@ type rebuilder struct {
 // and works until it ends or waits for an operator.
 func (c *Consumer) workOnRebuild(ctx context.Context, archive outbox.Archive) error {
 	b := &rebuilder{Consumer: c, archive: archive, worker: rand.Text(), slow: c.db.WithTimeout(0), startedAt: time.Now(),
-		shadowLayouts: map[*table]*layout{}}
+		shadows: map[*rows.Table]*rows.Table{}}
+	for n, t := range c.tables {
+		b.shadows[t] = t.Copy(b.shadowName(n))
+	}
 	var taken int64
 	err := c.db.Update(ctx, func(tx *sqldb.Tx) (err error) {
 		taken, err = tx.Exec(`UPDATE postrider.rebuilds SET worker = $2, lease_until = {now} + $3
@@ -116,6 +122,14 @@ func (b *rebuilder) fenced(ctx context.Context, fn func(*sqldb.Tx) error) error 
 	})
 }
 
+// exec is fenced for one statement, whose first argument is the consumer's name.
+func (b *rebuilder) exec(ctx context.Context, query string, args ...any) error {
+	return b.fenced(ctx, func(tx *sqldb.Tx) error {
+		_, err := tx.Exec(query, append([]any{b.config.Name}, args...)...)
+		return err
+	})
+}
+
 func (b *rebuilder) renew(tx *sqldb.Tx) error {
 	renewed, err := tx.Exec(`UPDATE postrider.rebuilds SET lease_until = {now} + $3, updated_at = {now}
 		WHERE consumer = $1 AND worker = $2 AND `+underWay, b.config.Name, b.worker, rebuildLease.Microseconds())
@@ -156,19 +170,18 @@ func (b *rebuilder) work(ctx context.Context) error {
 	}
 }
 
-// shadowOf returns the nth table's shadow.
-func (b *rebuilder) shadowOf(n int) *table {
-	shadow := table{}
-	if n < len(b.tables) {
-		shadow = *b.tables[n]
-	}
-	shadow.name = fmt.Sprintf("%s%sshadow_%x_%d", b.db.Schema, b.db.Pick(".", "_"), uint32(b.db.LockKey(b.config.Name)), n)
-	shadow.indexes = nil
-	return &shadow
+func (b *rebuilder) shadowName(n int) string {
+	return fmt.Sprintf("%s%sshadow_%x_%d", b.db.Schema, b.db.Pick(".", "_"), uint32(b.db.LockKey(b.config.Name)), n)
 }
 
 func (b *rebuilder) createShadows(ctx context.Context) error {
-	total, err := b.countEvents(ctx)
+	var total int64
+	err := b.eachPage(ctx, "", func(targets []target) error {
+		for _, t := range targets {
+			total += t.version
+		}
+		return nil
+	})
 	if err != nil {
 		return err
 	}
@@ -176,16 +189,9 @@ func (b *rebuilder) createShadows(ctx context.Context) error {
 		if err := b.dropShadows(tx, b.job.shadows); err != nil {
 			return err
 		}
-		for n, t := range b.tables {
-			if _, err := newLayout(tx, t); err != nil {
-				return err
-			}
-			// With the live table's own types, a value is rounded or padded alike in both.
-			shadow := b.shadowOf(n)
-			ddl := tx.Pick(fmt.Sprintf("CREATE TABLE %s AS SELECT %s FROM %s WITH NO DATA; ALTER TABLE %[1]s ADD PRIMARY KEY (%[4]s), SET (fillfactor = 80)",
-				shadow.quoted(), list(t.columns, ", ", columnName), t.quoted(), list(t.columns[:t.keys], ", ", columnName)), shadow.ddl(outbox.SQLite))
-			if _, err := tx.SQL.ExecContext(ctx, ddl); err != nil {
-				return fmt.Errorf("create the shadow of %s: %w", t.name, err)
+		for t, shadow := range b.shadows {
+			if err := shadow.CreateLike(tx, t); err != nil {
+				return fmt.Errorf("create the shadow of %s: %w", t.Name, err)
 			}
 		}
 		return b.set(tx, `state = 'folding', shadows = $2, total = $3`, len(b.tables), total)
@@ -194,7 +200,7 @@ func (b *rebuilder) createShadows(ctx context.Context) error {
 
 func (b *rebuilder) dropShadows(tx *sqldb.Tx, count int) error {
 	for n := range count {
-		if _, err := tx.Exec(`DROP TABLE IF EXISTS ` + b.shadowOf(n).quoted()); err != nil {
+		if _, err := tx.Exec(`DROP TABLE IF EXISTS ` + rows.Quote(b.shadowName(n))); err != nil {
 			return err
 		}
 	}
@@ -224,13 +230,9 @@ func (b *rebuilder) checkOptions() error {
 		return fmt.Errorf("none of its tables has a row for each stream of type %q", streamType)
 	}
 	for _, name := range b.job.Options.Columns {
-		if !slices.ContainsFunc(b.tables, func(t *table) bool { return t.hasColumn(name) }) {
+		if !slices.ContainsFunc(b.tables, func(t *rows.Table) bool { return t.HasColumn(name) }) {
 			return fmt.Errorf("none of its tables has a column %q", name)
 		}
 	}
 	return nil
-}
-
-func (t *table) hasColumn(name string) bool {
-	return slices.ContainsFunc(t.columns, func(c column) bool { return c.name == name })
 }

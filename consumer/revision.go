@@ -1,10 +1,11 @@
 package consumer
 
 import (
+	"cmp"
+	"context"
 	"database/sql"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"slices"
 	"time"
 
@@ -14,11 +15,6 @@ import (
 // ErrOutdated ends [Consumer.Run] in a build that is older than the one which
 // last rebuilt the tables, and so must not write to them.
 var ErrOutdated = errors.New("its tables were rebuilt by a newer build; to go back to this code, give it a higher Revision")
-
-var (
-	errFrozen  = errors.New("a rebuild is cutting over")
-	errFilling = fmt.Errorf("%w while it fills from history", ErrPaused)
-)
 
 // buildSilence is how long a build may go unseen before it counts as gone.
 const buildSilence = 5 * time.Second
@@ -69,23 +65,29 @@ func (c *Consumer) registerBuild(tx *sqldb.Tx) error {
 	return insertRebuild(tx, c.config.Name, RebuildOptions{}, own)
 }
 
-// advertise says that this build is running, unless a newer one is, and reports
-// whether a rebuild wants it.
-func (c *Consumer) advertise(tx *sqldb.Tx) (wanted bool, err error) {
-	own := c.build
+// advertise says that this build is running, unless a newer one is, and signals
+// if a rebuild wants it.
+func (c *Consumer) advertise(ctx context.Context, rebuildDue signal) error {
 	const newest = `(build_seen_at < {now} - $4 OR (build_revision, length(build_types)) <= ($2, length($3)))`
-	var built build
-	err = tx.Row(`UPDATE postrider.revisions SET
-			build_revision = CASE WHEN `+newest+` THEN $2 ELSE build_revision END,
-			build_types = CASE WHEN `+newest+` THEN $3 ELSE build_types END,
-			build_seen_at = CASE WHEN `+newest+` THEN {now} ELSE build_seen_at END
-		WHERE consumer = $1 RETURNING revision, rebuilt_types, EXISTS (SELECT 1 FROM postrider.rebuilds b WHERE b.consumer = $1
-			AND CASE WHEN `+underWay+` THEN b.revision = $2 AND b.types = $3 AND lease_until <= {now} ELSE shadows > 0 END)`,
-		c.config.Name, own.revision, own.types, buildSilence.Microseconds()).Scan(&built.revision, &built.types, &wanted)
-	if err != nil {
-		return false, err
+	built := c.build
+	var wanted, foreign bool
+	err := c.db.Update(ctx, func(tx *sqldb.Tx) error {
+		return tx.Row(`UPDATE postrider.revisions SET
+				build_revision = CASE WHEN `+newest+` THEN $2 ELSE build_revision END,
+				build_types = CASE WHEN `+newest+` THEN $3 ELSE build_types END,
+				build_seen_at = CASE WHEN `+newest+` THEN {now} ELSE build_seen_at END
+			WHERE consumer = $1 RETURNING revision, rebuilt_types,
+				EXISTS (SELECT 1 FROM postrider.rebuilds b WHERE b.consumer = $1
+					AND CASE WHEN `+underWay+` THEN b.revision = $2 AND b.types = $3 AND lease_until <= {now} ELSE shadows > 0 END),
+				EXISTS (SELECT 1 FROM postrider.rebuilds b WHERE b.consumer = $1 AND `+underWay+` AND (b.revision <> $2 OR b.types <> $3))`,
+			c.config.Name, c.build.revision, c.build.types, buildSilence.Microseconds()).Scan(&built.revision, &built.types, &wanted, &foreign)
+	})
+	if err = cmp.Or(err, c.build.checkAgainst(built)); err == nil && wanted {
+		rebuildDue.send()
+	} else if err == nil && foreign {
+		err = c.db.Update(ctx, c.settleOrphan)
 	}
-	return wanted, own.checkAgainst(built)
+	return err
 }
 
 // settleOrphan deals with a rebuild whose build has gone. A fill, for which the
@@ -109,58 +111,4 @@ func (c *Consumer) settleOrphan(tx *sqldb.Tx) error {
 			frozen_until = 0, shadows = greatest(shadows, 1) WHERE consumer = $1`, name)
 	}
 	return err
-}
-
-// rebuildView is what a round knows of rebuilds.
-type rebuildView struct{ shadowed, unordered, recorded bool }
-
-// checkRebuild keeps a round from tables that it must not write to now.
-func (r *round) checkRebuild() error {
-	if r.effects {
-		return nil
-	}
-	var built build
-	var filling, frozen bool
-	err := r.tx.Row(sqldb.Hot+`SELECT v.revision, rebuilt_types, unordered, state IS NOT NULL,
-			coalesce(`+underWay+`, false), coalesce(fill AND `+underWay+`, false), coalesce(frozen_until > {now}, false)
-		FROM postrider.revisions v LEFT JOIN postrider.rebuilds USING (consumer) WHERE consumer = $1`, r.config.Name).
-		Scan(&built.revision, &built.types, &r.rebuild.unordered, &r.rebuild.recorded, &r.rebuild.shadowed, &filling, &frozen)
-	switch {
-	case err != nil:
-		r.startedAt.Store(nil) // the row may have been lost in a restore
-		return err
-	case filling:
-		return errFilling
-	case frozen:
-		return errFrozen
-	}
-	return r.build.checkAgainst(built)
-}
-
-// noteForRebuild tells a rebuild which streams the round has moved, in the same
-// transaction. So wherever that backlog is empty, shadow and live versions are equal.
-func (r *round) noteForRebuild() error {
-	moved := sqldb.NewSet("lane text")
-	for _, l := range r.sorted {
-		if r.rebuild.shadowed && l.stream && l.moved {
-			moved.Add(l.key)
-		}
-	}
-	var err error
-	if moved.Len() > 0 {
-		_, err = r.tx.Exec(`INSERT INTO postrider.shadow_backlog (consumer, lane) SELECT $1, lane FROM {set}`, r.config.Name, moved)
-	}
-	if err == nil && !r.rebuild.unordered && slices.ContainsFunc(r.applying, projectsWithNoStream) {
-		_, err = r.tx.Exec(`UPDATE postrider.revisions SET unordered = true WHERE consumer = $1`, r.config.Name)
-	}
-	if err == nil && r.rebuild.recorded && slices.ContainsFunc(r.applying, func(it *item) bool { return it.Erased }) {
-		_, err = r.tx.Exec(`UPDATE postrider.rebuilds SET examples = '',
-			error = CASE WHEN state = 'failed' THEN 'an erasure has since removed the cause, which may have quoted a payload' ELSE '' END
-			WHERE consumer = $1 AND (examples <> '' OR error <> '')`, r.config.Name)
-	}
-	return err
-}
-
-func projectsWithNoStream(it *item) bool {
-	return !it.HasStream() && slices.ContainsFunc(it.calls, func(c call) bool { return c.table != nil })
 }

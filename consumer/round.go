@@ -1,6 +1,7 @@
 package consumer
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"errors"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/postrider/postrider/internal/held"
 	"github.com/postrider/postrider/internal/sqldb"
+	"github.com/postrider/postrider/internal/telemetry"
 )
 
 // frozenAfter is how long a process may keep locks without using them, beyond
@@ -32,7 +34,6 @@ type round struct {
 	// What the gate decided.
 	applying []*item // their handlers run
 	recorded []*item // their ids enter the inbox
-	claimed  []*item // their effects may start after the commit
 	holds    []held.Hold
 	released []int64
 	discards []held.Discard
@@ -42,55 +43,46 @@ type round struct {
 	woken []string
 }
 
-// A lane is one stream's state within a round.
-type lane struct {
-	key     string
-	stream  bool
-	ref     int64
-	version int64 // the last one applied
-	written int64 // what its row says
-	items   int
-	// erased is the version of the last tombstone before this round, and erasing
-	// that of the last within it.
-	erased, erasing int64
-	// passed counts the first versions that it went without, as its row says and as it is now.
-	passedBefore, passed int64
-
-	// appliedIDs has the inbox's ids for versions that came again under another id.
-	appliedIDs map[int64]string
-	front      []held.Entry
-	// taken has the items of its current version, among which a repeat would be.
-	taken []*item
-
-	blocked, moved bool
-	// waitsAt is the version of its first held message once the round is over.
-	waitsAt int64
-	waitsOn held.Reason
-}
-
-func (c *Consumer) settle(ctx context.Context, items []*item) (*round, error) {
-	for _, it := range items {
-		it.bind(c.routing) // afresh, since a round that was rolled back may have changed the event
-	}
-	r, err := c.inRound(ctx, items, nil, func(r *round) error {
+// settle applies or holds items, and returns the lanes whose heads became due.
+func (c *Consumer) settle(ctx context.Context, items []*item) (woken []string, err error) {
+	err = isolate(ctx, items, func(items []*item) error {
 		for _, it := range items {
-			if l := r.lanes[it.laneKey]; it.opens && l.unopened() {
-				l.jumpTo(it.Version - 1)
-			}
-			r.gate(it)
+			it.bind(c.routing) // afresh, since a round that was rolled back may have changed the event
+			it.claimedAt = time.Time{}
 		}
-		if err := r.projectTraced(ctx); err != nil {
+		r, err := c.inRound(ctx, items, nil, func(r *round) error { return r.apply(ctx) })
+		if err != nil {
 			return err
 		}
-		return r.runTransactional(ctx)
+		for _, it := range items {
+			it.settled = true
+		}
+		woken = append(woken, r.woken...)
+		return nil
 	})
-	if err != nil {
-		return nil, err
+	return woken, err
+}
+
+// apply gates the items, and runs the handlers of those that pass.
+func (r *round) apply(ctx context.Context) error {
+	for _, it := range r.items {
+		r.gate(it)
 	}
-	for _, it := range items {
-		it.settled = true
+	if err := r.projectTraced(ctx); err != nil {
+		return err
 	}
-	return r, nil
+	return r.runTransactional(ctx)
+}
+
+// projectTraced gives each projected message a span as long as the round's projections.
+func (r *round) projectTraced(ctx context.Context) (err error) {
+	for _, it := range r.applying {
+		if len(r.tables) > 0 && telemetry.Carries(it.Message) {
+			_, done := telemetry.Process(ctx, r.config.Name, it.Message)
+			defer func() { done(cmp.Or(it.failure, err)) }()
+		}
+	}
+	return r.project(r.tx, r.applying, r.layouts.Of)
 }
 
 // inRound locks the lanes of items and any others, lets decide fill in the
@@ -116,11 +108,13 @@ func (c *Consumer) inRound(ctx context.Context, items []*item, otherLanes []stri
 	}
 	err := c.db.Update(ctx, func(tx *sqldb.Tx) error {
 		r.tx = tx
-		return inTurn(r.enter, r.checkRebuild, r.lockLanes, r.lockLoose, r.readState, r.readInbox, func() error { return decide(r) },
+		return inTurn(
+			r.enter, r.checkRebuild, r.lockLanes, r.lockLoose, r.readState, r.readInbox,
+			func() error { return decide(r) },
 			r.writeInbox, r.writeHeld, r.eraseLoose, r.openFromBaselines, r.writeVersions, r.writeGaps, r.wake, r.noteForRebuild)
 	})
 	if err != nil {
-		c.layouts.Clear() // a table may have been altered
+		c.layouts.Forget()
 		return nil, r.suspectHandlers(err)
 	}
 	r.announce()

@@ -7,17 +7,18 @@ import (
 	"reflect"
 	"slices"
 
+	"github.com/postrider/postrider/internal/rows"
 	"github.com/postrider/postrider/outbox"
 )
 
 // routing is a consumer's handlers, checked and indexed.
 type routing struct {
 	// byType has an empty entry for an ignored type.
-	byType  map[string][]*Handler
-	erasure []*Handler
-	known   []string
+	byType               map[string][]*Handler
+	erasure, retractions []*Handler
+	known                []string
 	// tables are in the order of first use, in which they are also saved.
-	tables []*table
+	tables []*rows.Table
 	// opening has the event types with which a stream of each type may begin.
 	opening map[string][]string
 
@@ -38,6 +39,8 @@ func newRouting(handlers []Handler) (*routing, error) {
 			ignored = append(ignored, h.ignores...)
 		case h.erasure:
 			r.erasure = append(r.erasure, &h)
+		case h.retracts != nil:
+			r.retractions = append(r.retractions, &h)
 		case h.eventType == "":
 			return nil, fmt.Errorf("handler %d names no event type", i+1)
 		case h.effect != nil && r.byType[h.eventType] != nil:
@@ -59,24 +62,29 @@ func newRouting(handlers []Handler) (*routing, error) {
 	if r.effects && (r.transactional || len(r.tables) > 0) {
 		return nil, errors.New("it mixes effects with other handlers; give the effects a consumer of their own")
 	}
+	for _, h := range r.retractions {
+		if !slices.Contains(r.tables, h.retracts) {
+			return nil, fmt.Errorf("it retracts from table %s, which none of its projections writes", h.retracts.Name)
+		}
+	}
 	for _, t := range r.tables {
-		for _, eventType := range t.opening {
+		for _, eventType := range t.Opening {
 			if r.byType[eventType] == nil {
-				return nil, fmt.Errorf("table %s opens with %s, which has no handler", t.name, eventType)
+				return nil, fmt.Errorf("table %s opens with %s, which has no handler", t.Name, eventType)
 			}
-			r.opening[t.streamType] = append(r.opening[t.streamType], eventType)
+			r.opening[t.StreamType] = append(r.opening[t.StreamType], eventType)
 		}
 	}
 	r.known = slices.Sorted(maps.Keys(r.byType))
 	return r, nil
 }
 
-func (r *routing) addTable(t *table) error {
+func (r *routing) addTable(t *rows.Table) error {
 	if t == nil || slices.Contains(r.tables, t) {
 		return nil
 	}
-	if slices.ContainsFunc(r.tables, func(other *table) bool { return other.name == t.name }) {
-		return fmt.Errorf("table %s is declared twice; declare it once and use that value", t.name)
+	if slices.ContainsFunc(r.tables, func(other *rows.Table) bool { return other.Name == t.Name }) {
+		return fmt.Errorf("table %s is declared twice; declare it once and use that value", t.Name)
 	}
 	r.tables = append(r.tables, t)
 	return nil
@@ -92,7 +100,7 @@ func (r *routing) canOpen(m *outbox.Message) bool {
 type call struct {
 	*Handler
 	event any
-	key   rowKey
+	key   rows.Key
 }
 
 // bind decodes m for each of its handlers, and finds the rows that they fold into.
@@ -114,16 +122,23 @@ func (r *routing) bind(m *outbox.Message) (calls []call, err error) {
 					return outbox.Permanent(err)
 				}
 			}
-			var err error
-			if h.keyOf != nil {
-				c.key, err = h.table.sharedKey(h.keyOf(m, c.event))
-			} else if h.table != nil {
-				c.key, err = h.table.streamKey(m)
-			}
-			if err != nil {
-				return outbox.Permanent(err)
+			if err := c.findRow(m); err != nil {
+				return err
 			}
 		}
 		return nil
 	})
+}
+
+// findRow sets the key of the row that a projection folds into.
+func (c *call) findRow(m *outbox.Message) (err error) {
+	if c.keyOf != nil {
+		c.key, err = c.table.SharedKey(c.keyOf(m, c.event))
+	} else if c.table != nil {
+		c.key, err = c.table.StreamKey(&m.Stream)
+	}
+	if err != nil {
+		return outbox.Permanent(err)
+	}
+	return nil
 }

@@ -39,22 +39,17 @@ func (c *Consumer) Run(ctx context.Context, sources ...outbox.Source) error {
 	for _, source := range sources {
 		group.Go(func() error { return source.Deliver(ctx, c) })
 	}
-	compareDue, expiryDue := newSignal(), newSignal()
-	group.Go(func() error { return c.pulse(ctx, compareDue, expiryDue) })
-	loop := func(work string, due signal, do func(context.Context) error, nextTry string, args ...any) {
-		group.Go(func() error {
-			c.loop(ctx, work, due, do, nextTry, args)
-			return nil
-		})
+	loop := func(work string, due signal, do func(context.Context) error, nextTry string, args ...any) signal {
+		group.Go(func() error { return c.loop(ctx, work, due, do, nextTry, args) })
+		return due
 	}
 	loop("retry", c.heldDue, c.workOffHeld, `SELECT min(next_try) - {now} FROM postrider.held WHERE owner = $1 AND next_try IS NOT NULL`, string(c.owner))
 	loop("repair", c.gapsDue, c.workOffGaps, `SELECT min(next_try) - {now} FROM postrider.gaps WHERE consumer = $1 AND $2
 		AND NOT (SELECT paused FROM postrider.consumers WHERE name = $1)`, c.config.Name, c.config.Archive != nil)
-	loop("compare heads", compareDue, c.whenDue("compared_at", c.config.CompareInterval, c.compareHeads), "")
-	loop("expire the inbox", expiryDue, c.whenDue("expired_at", c.expiryInterval(), c.expireInbox), "")
-	rebuildDue := newSignal()
-	group.Go(func() error { return c.watchRebuilds(ctx, rebuildDue) })
-	loop("rebuild", rebuildDue, c.takeRebuild, "")
+	compareDue := loop("compare heads", newSignal(), c.whenDue("compared_at", c.config.CompareInterval, c.compareHeads), "")
+	expiryDue := loop("expire the inbox", newSignal(), c.whenDue("expired_at", c.expiryInterval(), c.expireInbox), "")
+	rebuildDue := loop("rebuild", newSignal(), c.takeRebuild, "")
+	group.Go(func() error { return c.pulse(ctx, compareDue, expiryDue, rebuildDue) })
 	return c.named(group.Wait())
 }
 
@@ -74,12 +69,12 @@ func (c *Consumer) Drain(ctx context.Context) error {
 
 // loop does work when signalled, and again after the microseconds that the query
 // nextTry gives, if any.
-func (c *Consumer) loop(ctx context.Context, work string, due signal, do func(context.Context) error, nextTry string, args []any) {
+func (c *Consumer) loop(ctx context.Context, work string, due signal, do func(context.Context) error, nextTry string, args []any) error {
 	var timer <-chan time.Time
 	for {
 		select {
 		case <-ctx.Done():
-			return
+			return nil
 		case <-due:
 		case <-timer:
 		}
@@ -109,14 +104,17 @@ func (c *Consumer) whenDue(column string, interval time.Duration, work func(cont
 	}
 }
 
-// pulse is all that an idle consumer does: one statement a second.
-func (c *Consumer) pulse(ctx context.Context, compareDue, expiryDue signal) error {
+// pulse is all that an idle consumer does: two short transactions a second.
+func (c *Consumer) pulse(ctx context.Context, compareDue, expiryDue, rebuildDue signal) error {
 	counted := c.Stats().Applied
 	for alive := true; alive; alive = retry.Sleep(ctx, pulseEvery) {
 		applied := c.Stats().Applied
 		var paused bool
 		due := [4]bool{}
 		err := c.register(ctx)
+		if err == nil {
+			err = c.advertise(ctx, rebuildDue)
+		}
 		if err == nil {
 			err = c.db.Update(ctx, func(tx *sqldb.Tx) error {
 				return tx.Row(`
@@ -131,7 +129,7 @@ func (c *Consumer) pulse(ctx context.Context, compareDue, expiryDue signal) erro
 			})
 		}
 		switch {
-		case errors.Is(err, errGateChanged):
+		case errors.Is(err, errGateChanged), errors.Is(err, ErrOutdated):
 			return err
 		case errors.Is(err, sql.ErrNoRows):
 			c.startedAt.Store(nil) // lost in a restore: register again

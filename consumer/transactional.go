@@ -18,7 +18,7 @@ func (r *round) runTransactional(ctx context.Context) error {
 			if call.inTx == nil {
 				continue
 			}
-			err := r.traced(ctx, it, func(ctx context.Context) error {
+			err := r.timed(ctx, it.Message, func(ctx context.Context) error {
 				defer tx.closeResults()
 				// Past the time-out even success is a failure, since a statement may have been cut short.
 				return cmp.Or(call.inTx(ctx, tx, it.Message, call.event), ctx.Err())

@@ -27,6 +27,9 @@ var dayHandlers = []consumer.Handler{
 	// A baseline is always its ticket's first event, so nothing in it has been counted.
 	tally(func(e baseline) *time.Time { return &e.OpenedAt }, 1, 0),
 	tally(func(e baseline) *time.Time { return e.ClosedAt }, 0, 1),
+	// An erased ticket is no longer counted.
+	untally(func(s Summary) *time.Time { return &s.OpenedAt }, 1, 0),
+	untally(func(s Summary) *time.Time { return s.ClosedAt }, 0, 1),
 }
 
 // tally adds to the day on which when falls, unless that is nil. Tickets reach a
@@ -36,12 +39,24 @@ func tally[E outbox.Event](when func(E) *time.Time, opened, closed int64) consum
 		return Day{Tenant: m.Stream.Tenant, Date: cmp.Or(when(event), &m.OccurredAt).UTC().Format(time.DateOnly)}
 	}
 	return consumer.ProjectShared(days, key, func(day *Day, _ outbox.Message, event E) error {
-		if when(event) != nil {
-			day.Opened, day.Closed = day.Opened+opened, day.Closed+closed
-		}
-		if day.Opened == 0 && day.Closed == 0 {
-			return consumer.ErrDeleteRow
-		}
-		return nil
+		return day.add(when(event), opened, closed)
 	})
+}
+
+// untally takes back what tally has added for a ticket, going by its last summary.
+func untally(when func(Summary) *time.Time, opened, closed int64) consumer.Handler {
+	key := func(s Summary) Day {
+		return Day{Tenant: s.Tenant, Date: cmp.Or(when(s), &s.OpenedAt).UTC().Format(time.DateOnly)}
+	}
+	return consumer.Retract(summaries, days, key, func(day *Day, s Summary) error { return day.add(when(s), -opened, -closed) })
+}
+
+func (d *Day) add(at *time.Time, opened, closed int64) error {
+	if at != nil && !at.IsZero() {
+		d.Opened, d.Closed = d.Opened+opened, d.Closed+closed
+	}
+	if d.Opened == 0 && d.Closed == 0 {
+		return consumer.ErrDeleteRow
+	}
+	return nil
 }

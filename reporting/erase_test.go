@@ -12,8 +12,8 @@ import (
 
 func TestAnErasedTicketLeavesBothSidesAndStaysAway(t *testing.T) {
 	eachRig(t, func(t *testing.T, r *rig) {
-		m, kept := r.ticket("acme", "assign"), r.ticket("acme", "")
-		r.deliver(m[0], m[1], kept[0])
+		m, kept := r.ticket("acme", "assign start resolve close"), r.ticket("acme", "")
+		r.deliver(append(kept, m...)...)
 		r.deliver(contracttest.Capture(t, r.store, func() error {
 			_, err := r.tickets.Erase(t.Context(), "globex", 2)
 			require.NoError(t, err)
@@ -28,5 +28,6 @@ func TestAnErasedTicketLeavesBothSidesAndStaysAway(t *testing.T) {
 		require.Equal(t, []string{"2"}, r.listed(""))
 		_, err = r.Ticket(t.Context(), "acme", "1")
 		require.ErrorIs(t, err, reporting.ErrNotFound)
+		r.requireSettled(kept[0])
 	})
 }

@@ -49,8 +49,8 @@ func blankQuotes(tx *sqldb.Tx) error {
 	if _, err := tx.Exec(`UPDATE postrider.routes SET error = $1 WHERE error NOT IN ('', $1)`, note); err != nil {
 		return err
 	}
-	_, err := tx.Exec(`UPDATE postrider.rebuilds SET examples = '', error = CASE error WHEN '' THEN '' ELSE $1 END
-		WHERE examples <> '' OR error NOT IN ('', $1)`, note)
+	_, err := tx.Exec(`UPDATE postrider.rebuilds SET quoted_comparison = '', error = CASE error WHEN '' THEN '' ELSE $1 END
+		WHERE quoted_comparison <> '' OR error NOT IN ('', $1)`, note)
 	return err
 }
 

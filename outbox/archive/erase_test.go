@@ -37,7 +37,7 @@ func erase(t testing.TB, store *outbox.Store, streams ...outbox.Stream) archive.
 // contents returns every column that can hold a message's content.
 func contents(t testing.TB, store *outbox.Store) string {
 	var all []string
-	for table, columns := range map[string]string{"messages": "payload headers", "snapshots": "payload", "held": "payload envelope error", "routes": "error", "rebuilds": "examples error"} {
+	for table, columns := range map[string]string{"messages": "payload headers", "snapshots": "payload", "held": "payload envelope error", "routes": "error", "rebuilds": "quoted_comparison error"} {
 		for name := range strings.FieldsSeq(columns) {
 			all = append(all, column[string](t, store, `SELECT `+name+` FROM postrider.`+table)...)
 		}
@@ -66,7 +66,7 @@ func TestErasingAStreamLeavesOnlyEnvelopesAndATombstone(t *testing.T) {
 		takeSnapshot(t, store, order("globex", 1))
 		drainTo(t, store, "r", quoting)
 		exec(t, store, `UPDATE postrider.routes SET error = $1`, secret)
-		exec(t, store, `INSERT INTO postrider.rebuilds (consumer, id, state, options, revision, types, fill, accepted, started_at, updated_at, error, examples)
+		exec(t, store, `INSERT INTO postrider.rebuilds (consumer, id, state, options, revision, types, fill, accepted, started_at, updated_at, error, quoted_comparison)
 			VALUES ('c', '', '', '', 0, '', false, false, 0, 0, $1, $1)`, secret)
 		require.Contains(t, column[string](t, store, `SELECT error FROM postrider.held ORDER BY version`)[0], secret)
 		before := testdb.ReadAll(t, store)

@@ -33,7 +33,7 @@ CREATE TABLE postrider.rebuilds (
     updated_at   bigint NOT NULL,
     error        text NOT NULL DEFAULT '',
     comparison   text NOT NULL DEFAULT '',  -- JSON
-    examples     text NOT NULL DEFAULT ''   -- the same with quoted values, so an erasure clears it
+    quoted_comparison text NOT NULL DEFAULT '' -- the same with values from the rows, so an erasure clears it
 );
 
 CREATE TABLE postrider.shadow_versions (

@@ -30,7 +30,7 @@ CREATE TABLE postrider.rebuilds (
     updated_at   INTEGER NOT NULL,
     error        TEXT NOT NULL DEFAULT '',
     comparison   TEXT NOT NULL DEFAULT '',
-    examples     TEXT NOT NULL DEFAULT ''
+    quoted_comparison TEXT NOT NULL DEFAULT ''
 );
 
 CREATE TABLE postrider.shadow_versions (

@@ -1,4 +1,4 @@
-package consumer
+package rows
 
 import (
 	"database/sql"
@@ -75,7 +75,7 @@ func storageOf(t reflect.Type) (_ storage, nullable bool) {
 	case isValuer(t):
 		// Only its values tell what it stores, and a zero one is all there is to ask.
 		var zero driver.Value
-		_ = recovered(func() (err error) {
+		_ = guarded(func() (err error) {
 			zero, err = reflect.New(t).Interface().(driver.Valuer).Value()
 			return err
 		})
@@ -117,6 +117,11 @@ func (c column) definition(dialect outbox.Dialect) string {
 	return definition
 }
 
+// BadValue is a failure to store or to read some row.
+type BadValue struct{ error }
+
+func (e BadValue) Unwrap() error { return e.error }
+
 // value returns the column's value in row, in a form that a sqldb.Set takes. It
 // refuses what only one of the databases could store, so that tests on SQLite
 // tell the truth about PostgreSQL.
@@ -126,7 +131,7 @@ func (c column) value(row reflect.Value) (any, error) {
 		field = field.Addr()
 	}
 	var value any
-	err := recovered(func() (err error) { // Value and MarshalJSON are users' code
+	err := guarded(func() (err error) { // Value and MarshalJSON are users' code
 		if c.storage != asJSON {
 			value, err = driver.DefaultParameterConverter.ConvertValue(field.Interface())
 		} else if !c.nullable || !field.IsNil() {
@@ -155,14 +160,10 @@ func (c column) value(row reflect.Value) (any, error) {
 			err = errors.New("text must be UTF-8 with no NUL")
 		}
 	}
-	return value, c.wrap(err)
-}
-
-func (c column) wrap(err error) error {
-	if err == nil {
-		return nil
+	if err != nil {
+		return nil, BadValue{fmt.Errorf("column %s: %w", c.name, err)}
 	}
-	return fmt.Errorf("column %s: %w", c.name, err)
+	return value, nil
 }
 
 // destination returns where to scan the column for row.
@@ -217,4 +218,14 @@ func (c column) normalize(row reflect.Value) {
 	case *sql.Null[time.Time]:
 		field.V = stored(field.V)
 	}
+}
+
+// guarded returns a panic in users' code as an error.
+func guarded(run func() error) (err error) {
+	defer func() {
+		if value := recover(); value != nil {
+			err = fmt.Errorf("panic: %v", value)
+		}
+	}()
+	return run()
 }

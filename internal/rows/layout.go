@@ -1,17 +1,18 @@
-package consumer
+package rows
 
 import (
 	"database/sql"
 	"fmt"
 	"reflect"
 	"strconv"
+	"sync"
 
 	"github.com/postrider/postrider/internal/sqldb"
 )
 
-// A layout is the statements that load and save a table's rows in one database.
-type layout struct {
-	*table
+// A Layout is the statements that load and save a table's rows in one database.
+type Layout struct {
+	*Table
 	load, upsert, remove string
 	// byKey joins a set of keys to their rows t.
 	byKey string
@@ -19,19 +20,25 @@ type layout struct {
 	setColumns []string
 }
 
-func (c *Consumer) layoutOf(tx *sqldb.Tx, t *table) (*layout, error) {
-	if known, ok := c.layouts.Load(t); ok {
-		return known.(*layout), nil
+// Layouts remembers the layouts of tables in one database.
+type Layouts struct{ known sync.Map }
+
+// Of returns a table's layout.
+func (ls *Layouts) Of(tx *sqldb.Tx, t *Table) (*Layout, error) {
+	if known, ok := ls.known.Load(t); ok {
+		return known.(*Layout), nil
 	}
 	l, err := newLayout(tx, t)
 	if err == nil {
-		l.load, l.upsert = sqldb.Hot+l.load, sqldb.Hot+l.upsert
-		c.layouts.Store(t, l)
+		ls.known.Store(t, l)
 	}
 	return l, err
 }
 
-func newLayout(tx *sqldb.Tx, t *table) (*layout, error) {
+// Forget is for when a table may have been altered.
+func (ls *Layouts) Forget() { ls.known.Clear() }
+
+func newLayout(tx *sqldb.Tx, t *Table) (*Layout, error) {
 	// Values travel as text, which PostgreSQL must be told how to read. With no
 	// length in the type, a value that is too long fails and is not cut short.
 	casts := map[string]string{}
@@ -41,17 +48,17 @@ func newLayout(tx *sqldb.Tx, t *table) (*layout, error) {
 		casts[name] = cast
 		return err
 	}, tx.Pick(`SELECT attname, '::' || format_type(atttypid, -1) FROM pg_attribute WHERE attrelid = to_regclass($1) AND attnum > 0`,
-		`SELECT name, '' FROM pragma_table_info($1)`), tx.Pick(t.quoted(), t.name))
+		`SELECT name, '' FROM pragma_table_info($1)`), tx.Pick(t.quoted(), t.Name))
 	if err != nil {
 		return nil, err
 	}
 	if len(casts) == 0 {
-		return nil, fmt.Errorf("table %s does not exist; Consumer.Migrate creates it", t.name)
+		return nil, fmt.Errorf("table %s does not exist; Consumer.Migrate creates it", t.Name)
 	}
-	l := &layout{table: t}
+	l := &Layout{Table: t}
 	for i, c := range t.columns {
 		if _, ok := casts[c.name]; !ok {
-			return nil, fmt.Errorf("table %s has no column %s", t.name, c.name)
+			return nil, fmt.Errorf("table %s has no column %s", t.Name, c.name)
 		}
 		setType := " text"
 		if c.storage == asBytes {
@@ -67,22 +74,25 @@ func newLayout(tx *sqldb.Tx, t *table) (*layout, error) {
 		}
 		return value + cast
 	}
-	keys := t.columns[:t.keys]
+	keys := t.keys
 	l.byKey = tx.Probe(t.quoted(), list(keys, " AND ", func(i int, c column) string { return of("t")(i, c) + " = " + given(i, c) }))
 	l.load = "SELECT " + list(t.columns, ", ", of("t")) + ", s.n FROM " + l.byKey
 	l.remove = "DELETE FROM " + t.quoted() + " WHERE (" + list(keys, ", ", columnName) + ") IN (SELECT " + list(keys, ", ", given) + " FROM {set})"
 	l.upsert = t.upsertFrom(list(t.columns, ", ", given) + " FROM {set} WHERE true")
+	if !t.isCopy { // which is soon dropped
+		l.load, l.upsert = sqldb.Hot+l.load, sqldb.Hot+l.upsert
+	}
 	return l, nil
 }
 
 // upsertFrom returns the statement that saves the rows of "SELECT " + selection.
-func (t *table) upsertFrom(selection string) string {
+func (t *Table) upsertFrom(selection string) string {
 	action := "NOTHING"
-	if values := t.columns[t.keys:]; len(values) > 0 {
+	if values := t.columns[len(t.keys):]; len(values) > 0 {
 		action = "UPDATE SET " + list(values, ", ", func(i int, c column) string { return columnName(i, c) + " = " + of("excluded")(i, c) })
 	}
 	return "INSERT INTO " + t.quoted() + " (" + list(t.columns, ", ", columnName) + ") SELECT " + selection +
-		" ON CONFLICT (" + list(t.columns[:t.keys], ", ", columnName) + ") DO " + action
+		" ON CONFLICT (" + list(t.keys, ", ", columnName) + ") DO " + action
 }
 
 // of names columns under a table's alias.
@@ -90,44 +100,26 @@ func of(alias string) func(int, column) string {
 	return func(i int, c column) string { return alias + "." + columnName(i, c) }
 }
 
-// A slot is one row while a round folds into it.
-type slot struct {
-	key     rowKey
-	row     reflect.Value // an addressable Row
-	deleted bool
-}
-
-func (t *table) newSlot(key rowKey) *slot {
-	s := &slot{key: key, row: reflect.New(t.rowType).Elem()}
-	t.tidy(s)
-	return s
-}
-
-// tidy restores a row's key, which no fold may change, and normalizes its values.
-func (t *table) tidy(s *slot) {
-	t.setKey(s.row, s.key)
-	for i := range t.columns {
-		t.columns[i].normalize(s.row)
-	}
-}
-
 func appendValues(values []any, columns []column, row reflect.Value) ([]any, error) {
 	for i := range columns {
 		value, err := columns[i].value(row)
 		if err != nil {
-			return nil, badData{err}
+			return nil, err
 		}
 		values = append(values, value)
 	}
 	return values, nil
 }
 
-// read fills the slots whose rows exist.
-func (l *layout) read(tx *sqldb.Tx, slots []*slot) (err error) {
-	set := sqldb.NewSet(append([]string{"n bigint"}, l.setColumns[:l.keys]...)...)
+// Read fills the rows that exist.
+func (l *Layout) Read(tx *sqldb.Tx, batch []*Row) (err error) {
+	if len(batch) == 0 {
+		return nil
+	}
+	set := sqldb.NewSet(append([]string{"n bigint"}, l.setColumns[:len(l.keys)]...)...)
 	var values []any
-	for n, s := range slots {
-		if values, err = appendValues(append(values[:0], int64(n)), l.columns[:l.keys], s.row); err != nil {
+	for n, r := range batch {
+		if values, err = appendValues(append(values[:0], int64(n)), l.keys, r.value); err != nil {
 			return err
 		}
 		set.Add(values...)
@@ -142,24 +134,24 @@ func (l *layout) read(tx *sqldb.Tx, slots []*slot) (err error) {
 	return tx.Query(func(rows *sql.Rows) error {
 		scanned.SetZero()
 		if err := rows.Scan(dest...); err != nil {
-			return badData{fmt.Errorf("read a row of %s: %w", l.name, err)}
+			return BadValue{fmt.Errorf("read a row of %s: %w", l.Name, err)}
 		}
-		slots[n].row.Set(scanned)
-		l.tidy(slots[n])
+		batch[n].value.Set(scanned)
+		batch[n].Keep()
 		return nil
 	}, l.load, set)
 }
 
-// write saves the slots.
-func (l *layout) write(tx *sqldb.Tx, slots []*slot) (err error) {
-	kept, deleted := sqldb.NewSet(l.setColumns...), sqldb.NewSet(l.setColumns[:l.keys]...)
+// Write saves the rows that exist, and deletes the others.
+func (l *Layout) Write(tx *sqldb.Tx, batch []*Row) (err error) {
+	kept, deleted := sqldb.NewSet(l.setColumns...), sqldb.NewSet(l.setColumns[:len(l.keys)]...)
 	var values []any
-	for _, s := range slots {
+	for _, r := range batch {
 		set, columns := kept, l.columns
-		if s.deleted {
-			set, columns = deleted, l.columns[:l.keys]
+		if !r.Exists {
+			set, columns = deleted, l.keys
 		}
-		if values, err = appendValues(values[:0], columns, s.row); err != nil {
+		if values, err = appendValues(values[:0], columns, r.value); err != nil {
 			return err
 		}
 		set.Add(values...)
