@@ -15,6 +15,7 @@ import (
 
 	_ "modernc.org/sqlite" // registers the driver
 
+	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/outbox"
 )
 
@@ -28,9 +29,9 @@ func Open(databaseURL string, config outbox.Config) (*outbox.Store, error) {
 	switch strings.ToLower(scheme) {
 	case "sqlite":
 	case "postgres", "postgresql":
-		rest = withLocalSSLMode("postgres:" + rest)
+		rest = sqldb.WithLocalSSLMode("postgres:" + rest)
 		open, newStore = openPostgres, outbox.NewPostgres
-		config.ListenURL = cmp.Or(withLocalSSLMode(config.ListenURL), rest)
+		config.ListenURL = cmp.Or(sqldb.WithLocalSSLMode(config.ListenURL), rest)
 	default:
 		return nil, errors.New(`the database URL must start with "postgres://" or "sqlite:"`)
 	}

@@ -6,6 +6,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/outbox"
 )
 
@@ -21,10 +22,10 @@ func TestOnlyALocalServerGoesWithoutTLSUnasked(t *testing.T) {
 		"postgres://db.example.invalid/d":                 "",
 		"":                                                "",
 	} {
-		require.Equal(t, url+added, withLocalSSLMode(url))
+		require.Equal(t, url+added, sqldb.WithLocalSSLMode(url))
 	}
 	t.Setenv("PGSSLMODE", "verify-full")
-	require.Equal(t, "postgres://localhost/d", withLocalSSLMode("postgres://localhost/d"))
+	require.Equal(t, "postgres://localhost/d", sqldb.WithLocalSSLMode("postgres://localhost/d"))
 }
 
 func TestMistakesInAURLAreNamed(t *testing.T) {

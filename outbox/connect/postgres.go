@@ -25,26 +25,6 @@ const (
 	cancelGrace = time.Second
 )
 
-// withLocalSSLMode lets a URL with no sslmode reach a local server that has no
-// TLS, as psql does. Across a network, lib/pq's default of "require" stays.
-func withLocalSSLMode(databaseURL string) string {
-	config, err := pq.NewConfig(databaseURL)
-	parsed, parseErr := url.Parse(databaseURL)
-	if err != nil || parseErr != nil || parsed.Scheme == "" ||
-		config.SSLMode != "" || config.SSLRootCert != "" || config.SSLNegotiation == pq.SSLNegotiationDirect || len(config.Multi) > 0 {
-		return databaseURL
-	}
-	host := config.Host
-	if config.Hostaddr.IsValid() {
-		host = config.Hostaddr.String()
-	}
-	if !strings.EqualFold(host, "localhost") && !net.ParseIP(host).IsLoopback() {
-		return databaseURL
-	}
-	parsed.RawQuery = strings.TrimPrefix(parsed.RawQuery+"&sslmode=prefer", "&")
-	return parsed.String()
-}
-
 func openPostgres(databaseURL string) (*sql.DB, error) {
 	// lib/pq's own error for a malformed URL would repeat the password. A "/" in
 	// a password can also make the rest of it the database's name, which is shown.

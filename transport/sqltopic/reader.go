@@ -21,6 +21,7 @@ type reader struct {
 	SourceConfig
 	db    sqldb.DB
 	topic string
+	woken chan struct{}
 
 	// payloadSize is an SQL expression, and empty until the tables are prepared.
 	payloadSize string

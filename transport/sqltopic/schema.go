@@ -5,7 +5,8 @@
 //
 // A source reads in batches, and loses nothing of what a [Sink] or any other
 // publisher commits. No open transaction holds it up, and it stores no
-// transaction id, so a dump and restore changes nothing. Rows are never deleted.
+// transaction id, so a dump and restore changes nothing. Rows are never
+// deleted, but an erasure blanks those in the log's own database.
 package sqltopic
 
 import (
@@ -23,6 +24,9 @@ import (
 	"github.com/postrider/postrider/outbox"
 	"github.com/postrider/postrider/outbox/connect"
 )
+
+// wakeChannel is where a sink names the topics that it has written to.
+const wakeChannel = "postrider_topics"
 
 // PostgreSQL cuts a name at 63 bytes, of which "watermill_" takes 10.
 var plainTopic = regexp.MustCompile(`^[A-Za-z0-9$:._-]{1,53}$`)

@@ -98,6 +98,9 @@ func (s *Sink) insert(ctx context.Context, batch []outbox.Message) error {
 			return err
 		}
 		for topic, messages := range byTopic {
+			if _, err := tx.Exec(`SELECT pg_notify($1, $2)`, wakeChannel, WatermillTopic(topic)); err != nil {
+				return err
+			}
 			for chunk := range slices.Chunk(messages, rowsPerInsert) {
 				if err := publisher.Publish(WatermillTopic(topic), chunk...); err != nil {
 					return fmt.Errorf("topic %q: %w", topic, err)

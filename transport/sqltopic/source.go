@@ -5,12 +5,16 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"strings"
 	"sync"
 	"time"
+
+	"github.com/lib/pq"
 
 	"github.com/postrider/postrider/internal/broker"
 	"github.com/postrider/postrider/internal/retry"
 	"github.com/postrider/postrider/internal/setting"
+	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/outbox"
 )
 
@@ -18,8 +22,8 @@ import (
 // that has frozen keeps its turn.
 const patience = 10 * time.Second
 
-// firstWait follows a message, and doubles until it reaches the PollInterval.
-const firstWait = 4 * time.Millisecond
+// Just after a message, the wait between looks doubles from firstWait to lastWait.
+const firstWait, lastWait = 4 * time.Millisecond, 128 * time.Millisecond
 
 // SourceConfig holds a source's settings.
 type SourceConfig struct {
@@ -33,7 +37,8 @@ type SourceConfig struct {
 	// BatchBytes ends a batch once its payloads reach this size, 8 MiB by default.
 	BatchBytes int
 	// PollInterval is the time between an idle source's looks at its topics, one
-	// at a time, 250 ms by default. It looks sooner just after a message.
+	// at a time, 250 ms by default. It looks sooner just after a message, and at
+	// once when a [Sink] has published, unless the URL is that of a transaction pooler.
 	PollInterval time.Duration
 	// Logger is slog.Default() by default.
 	Logger *slog.Logger
@@ -77,12 +82,33 @@ func (s *source) Deliver(ctx context.Context, sink outbox.Sink) error {
 	poll := time.NewTicker(s.config.PollInterval)
 	defer poll.Stop()
 	var running sync.WaitGroup
+	readers := map[string]*reader{}
 	for _, topic := range s.config.Topics {
-		r := &reader{SourceConfig: s.config, db: db, topic: topic}
+		r := &reader{SourceConfig: s.config, db: db, topic: topic, woken: make(chan struct{}, 1)}
+		readers[WatermillTopic(topic)] = r
 		running.Go(func() { r.follow(ctx, sink, poll.C) })
 	}
+	go listen(ctx, s.databaseURL, readers) // nothing waits for it; if it fails, they poll
 	running.Wait()
 	return nil
+}
+
+// listen wakes the reader of each topic that a sink has written to, and all of them after a reconnection.
+func listen(ctx context.Context, databaseURL string, readers map[string]*reader) {
+	_, rest, _ := strings.Cut(strings.TrimSpace(databaseURL), ":") // lib/pq knows the scheme only in lower case
+	listener := pq.NewListener(sqldb.WithLocalSSLMode("postgres:"+rest), retry.Outage.Min, retry.Outage.Max, nil)
+	context.AfterFunc(ctx, func() { _ = listener.Close() })
+	go func() { _ = listener.Listen(wakeChannel) }() // it has no time-out
+	for notification := range listener.Notify {
+		for topic, r := range readers {
+			if notification == nil || notification.Extra == topic {
+				select {
+				case r.woken <- struct{}{}:
+				default:
+				}
+			}
+		}
+	}
 }
 
 func (r *reader) follow(ctx context.Context, sink outbox.Sink, poll <-chan time.Time) {
@@ -99,11 +125,12 @@ func (r *reader) follow(ctx context.Context, sink outbox.Sink, poll <-chan time.
 		default:
 			failures = 0
 			next := poll
-			if wait < r.PollInterval {
+			if wait <= min(lastWait, r.PollInterval) {
 				next, wait = time.After(wait), 2*wait
 			}
 			select {
 			case <-next:
+			case <-r.woken:
 			case <-ctx.Done():
 			}
 		}

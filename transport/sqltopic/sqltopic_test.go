@@ -2,6 +2,7 @@ package sqltopic_test
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"database/sql"
 	"fmt"
@@ -86,7 +87,7 @@ func (f fixture) publish(batch ...outbox.Message) {
 }
 
 func (f fixture) deliver(sink outbox.Sink, config sqltopic.SourceConfig) (stop func()) {
-	config.Group, config.PollInterval = "group", 10*time.Millisecond
+	config.Group, config.PollInterval = "group", cmp.Or(config.PollInterval, 10*time.Millisecond)
 	if config.Topics == nil {
 		config.Topics = []string{"t"}
 	}
@@ -135,6 +136,17 @@ func TestOpenTransactionsHoldUpNothingAndLoseNothing(t *testing.T) {
 	require.NoError(t, late.Commit())
 	f.waitUntil("holes = '[]'")
 	assert.Equal(t, []string{"a1", "a2", "a3", "late"}, ids(got.await(t, 4)))
+}
+
+func TestASinkWakesASourceThatHasStoppedLooking(t *testing.T) {
+	url, _, _ := strings.Cut(testdb.OwnServer(t, "fsync=off").URL("postgres"), "?") // a local server needs no sslmode
+	f, got := newFixture(t, url+"?sslmode=disable"), &recorder{}
+	f.url = url
+	f.deliver(got, sqltopic.SourceConfig{Topics: []string{"other", "help desk"}, PollInterval: time.Hour})
+	f.waitUntil(`count(*) = 2 AND (SELECT bool_or(query LIKE 'LISTEN%') AND max(state_change) < now() - interval '0.5 s'
+		FROM pg_stat_activity WHERE backend_type = 'client backend' AND query NOT LIKE '%pg_stat_activity%')`)
+	f.publish(event("help desk", "a", 1))
+	assert.Equal(t, []string{"a1"}, ids(got.await(t, 1)))
 }
 
 func TestPreparedTransactionIsWaitedFor(t *testing.T) {

@@ -72,6 +72,7 @@ func (s logSchema) InsertQuery(topic string, messages message.Messages) (watermi
 			return watermillsql.Query{}, fmt.Errorf("message %.80q: %w", m.UUID, err)
 		}
 	}
+	// Each aggregate takes the rows as the set yields them, so the arrays are in step and in order.
 	query, args := s.db.Bind(`SELECT postrider.append_watermill(array_agg(uuid), array_agg(stream_id), array_agg(type), array_agg(topic),
 		array_agg(key), array_agg(content_type), array_agg(headers), array_agg(payload), $1) FROM {set}`, s.config.MaxPayloadBytes, rows)
 	return watermillsql.Query{Query: query, Args: args}, nil
