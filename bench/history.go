@@ -15,10 +15,11 @@ import (
 	"github.com/postrider/postrider/outbox"
 	"github.com/postrider/postrider/outbox/aggregate"
 	"github.com/postrider/postrider/outbox/archive"
+	"github.com/postrider/postrider/transport/sqltopic"
 )
 
 func benchHistory(l *lab) {
-	l.atTwoSizes(100_000, []string{"Append, 100 a call", "Fetch", "Fetch over HTTP", "Export", "Import", "Erase", "Prune", "Backfill"}, func(dialect outbox.Dialect, w workload) []float64 {
+	l.atTwoSizes(100_000, []string{"Append, 100 a call", "Fetch", "Fetch over HTTP", "Export", "Import", "Erase", "Erase, also from a SQL topic", "Prune", "Backfill"}, func(dialect outbox.Dialect, w workload) []float64 {
 		store, copied := l.backlog(dialect, w), l.newStore(dialect)
 		var file bytes.Buffer
 		counted := func(what string, work func() int64) float64 {
@@ -34,6 +35,7 @@ func benchHistory(l *lab) {
 			counted("events exported", func() int64 { return get(archive.Export(l.ctx, store, &file, archive.ExportConfig{})).Events }),
 			counted("events imported", func() int64 { return get(archive.Import(l.ctx, copied, &file, archive.ImportConfig{})).Events }),
 			counted("events erased", func() int64 { return get(archive.EraseTenant(l.ctx, store, "acme", archive.EraseConfig{})).Messages }),
+			l.eraseFromTopic(copied, w.events),
 			counted("events pruned", func() int64 {
 				return get(archive.Prune(l.ctx, store, archive.Retention{OlderThan: time.Microsecond})).Messages
 			}),
@@ -42,18 +44,36 @@ func benchHistory(l *lab) {
 	})
 }
 
-// fetchAll reads every stream, as a rebuild does, and counts the events.
+// eraseFromTopic returns 0 on SQLite, which has no topics.
+func (l *lab) eraseFromTopic(store *outbox.Store, events int) float64 {
+	if store.Dialect() != outbox.Postgres {
+		return 0
+	}
+	sink := get(sqltopic.NewSink(l.urls[store]))
+	defer sink.Close()
+	l.fetchInto(sink, store)
+	perSecond := rate(func() int { return int(get(archive.EraseTenant(l.ctx, store, "acme", archive.EraseConfig{})).Messages) })
+	expect("rows blanked", l.queryInt(store, `SELECT count(*) FROM watermill_note WHERE payload = ''`), events)
+	return perSecond
+}
+
 func (l *lab) fetchAll(from outbox.Archive) int64 {
 	c := &checker{}
+	l.fetchInto(c, from)
+	return int64(c.seen())
+}
+
+// fetchInto reads every stream, as a rebuild does.
+func (l *lab) fetchInto(sink outbox.Sink, from outbox.Archive) {
 	for after := (outbox.Stream{}); ; {
 		var spans []outbox.Span
 		for _, head := range get(from.Heads(l.ctx, outbox.Selection{}, after)) {
 			spans, after = append(spans, outbox.Span{Stream: head.Stream, From: 1}), head.Stream
 		}
 		if len(spans) == 0 {
-			return int64(c.seen())
+			return
 		}
-		must(from.Fetch(l.ctx, spans, func(batch []outbox.Message) error { return errors.Join(c.Publish(l.ctx, batch)...) }))
+		must(from.Fetch(l.ctx, spans, func(batch []outbox.Message) error { return errors.Join(sink.Publish(l.ctx, batch)...) }))
 	}
 }
 

@@ -25,6 +25,7 @@ import (
 	"github.com/postrider/postrider/relay"
 	"github.com/postrider/postrider/reporting"
 	"github.com/postrider/postrider/tickets"
+	"github.com/postrider/postrider/transport/sqltopic"
 )
 
 var oldTickets = flag.Int("backfill-tickets", 3000, "how many tickets the backfill test starts with")
@@ -199,6 +200,11 @@ func TestAnErasedSubjectLeavesNoTrace(t *testing.T) {
 			return results
 		})).Drain(t.Context())
 		require.Equal(t, 1, d.count(`postrider.held WHERE error LIKE '%`+erased+`%'`))
+		if d.store.Dialect() == outbox.Postgres { // and to a SQL topic
+			topics, err := sqltopic.NewSink(url)
+			require.NoError(t, err)
+			require.NoError(t, errors.Join(d.relay("topics", topics).Drain(t.Context()), topics.Close()))
+		}
 		var export strings.Builder
 		_, err = archive.Export(t.Context(), d.store, &export, archive.ExportConfig{})
 		require.NoError(t, err)
