@@ -69,10 +69,11 @@ func (l *lab) project(store *outbox.Store, events int) float64 {
 }
 
 // projectWithWatermill gives Watermill its best case: the subscriber's own
-// transaction, and one statement for the inbox, the version check and the row.
+// transaction, one statement for the inbox, the version check and the row, and a table like ours.
 func (l *lab) projectWithWatermill(store *outbox.Store, t tuning, events int) float64 {
 	table := l.name("notes")
-	l.exec(store, fmt.Sprintf(`CREATE TABLE %s (tenant text, id text, version bigint, in_turn bigint, title text, PRIMARY KEY (tenant, id));
+	l.exec(store, fmt.Sprintf(`CREATE TABLE %s (tenant text, id text, version bigint, in_turn bigint, title text, PRIMARY KEY (tenant, id))
+		WITH (fillfactor = 70);
 		CREATE TABLE %[1]s_inbox (id text PRIMARY KEY)`, table))
 	statement := fmt.Sprintf(`WITH fresh AS (INSERT INTO %s_inbox VALUES ($1) ON CONFLICT DO NOTHING RETURNING 1)
 		INSERT INTO %[1]s AS n SELECT 'acme', $2, $3, 1, $4 FROM fresh ON CONFLICT (tenant, id)

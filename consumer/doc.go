@@ -18,3 +18,14 @@
 // [Consumer.Run] also does the work that no message prompts: retries, effects,
 // the repair of gaps from an archive, and what operators ask for.
 package consumer
+
+// To follow one batch, read in this order:
+//
+//	publish.go        deals it out to workers and rounds
+//	round.go          is one transaction: lock, read, decide, write
+//	gate.go           decides what becomes of each message, given its lane.go
+//	project.go        runs the handlers, as do transactional.go and effects.go
+//	isolate.go        halves a round that failed, and failure.go judges the culprit
+//
+// run.go starts what comes later: release.go for held messages, repair.go for
+// gaps, and rebuild_worker.go, whose method work lists a rebuild's stages.

@@ -138,10 +138,7 @@ var errUnordered = fmt.Errorf("%w: some rows were folded from messages with no s
 // has applied nothing, it fills the tables from all of history.
 func (c *Consumer) Rebuild(ctx context.Context, options RebuildOptions) (Rebuild, error) {
 	var started Rebuild
-	archive := options.Archive
-	if archive == nil {
-		archive = c.config.Archive
-	}
+	archive := cmp.Or(options.Archive, c.config.Archive)
 	err := cmp.Or(c.checkRebuildable(archive), c.register(ctx))
 	if err == nil {
 		started, err = requestRebuild(ctx, c.db, c.config.Name, options, c.build)

@@ -192,3 +192,23 @@ func TestRowsCanBeDeletedAndMadeAgain(t *testing.T) {
 		require.NoError(f, c.Migrate(f.Context()))
 	})
 }
+
+func TestAMessageWithNoStreamHasNoRowThoughItNamesAStreamType(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		m := loose("loose", "x")
+		m.Stream.Type = "page"
+		f.publish(f.consumer(consumer.Config{}, projectPages()), m)
+		f.is("loose dead/1", f.held)
+		f.is("", f.pages)
+	})
+}
+
+func TestAColumnsTypeMayChangeUnderPreparedStatements(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, testdb.Open(t, testdb.PostgresURL(t)))
+	c := f.consumer(consumer.Config{}, projectPages())
+	f.publish(c, msg("a", 1, "x"))
+	f.exec(`ALTER TABLE pages ALTER text TYPE varchar(9)`)
+	f.publish(c, msg("a", 2, "y"))
+	f.is("a=xy", f.pages)
+}
