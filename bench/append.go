@@ -72,12 +72,12 @@ type writers struct {
 }
 
 // write commits for a while and returns the rate.
-func (l *lab) write(w *writers) float64 {
+func (l *lab) write(w *writers, span time.Duration) float64 {
 	const count, eventsEach = 16, 10
 	before := w.committed.Load()
 	return rate(func() int {
 		var group errgroup.Group
-		end := time.Now().Add(time.Second / 2)
+		end := time.Now().Add(span)
 		for range count {
 			group.Go(func() error {
 				for n, stream := 0, 0; time.Now().Before(end); n = (n + 1) % eventsEach {
@@ -104,24 +104,25 @@ func (l *lab) awaitDelivery(w *writers) {
 
 // benchAppend takes many short turns, since the differences are smaller than a shared machine's drift.
 func benchAppend(l *lab) {
-	ours := func(dialect outbox.Dialect, via func(*outbox.Store) appender) func() float64 {
+	const turn = time.Second / 2
+	ours := func(dialect outbox.Dialect, via func(*outbox.Store) appender, span time.Duration) func() float64 {
 		store := l.shop(dialect)
 		w := &writers{store: store, add: via(store)}
 		l.background(l.newRelay(store, relay.Route{Sink: &w.sink}).Run)
 		return func() float64 {
 			defer l.awaitDelivery(w)
-			return l.write(w)
+			return l.write(w, span)
 		}
 	}
 	theirs := func(forwarding bool) func() float64 {
 		w, group := &writers{store: l.shop(outbox.Postgres), add: viaWatermill}, l.name("group")
 		return func() (perSecond float64) {
 			if !forwarding {
-				perSecond = l.write(w)
+				perSecond = l.write(w, turn)
 			}
 			stop := l.startForwarder(w.store, group, tunedRelay, toChecker(&w.sink))
 			if forwarding {
-				perSecond = l.write(w)
+				perSecond = l.write(w, turn)
 			}
 			l.awaitDelivery(w)
 			l.await(func() int { return l.forwarded(w.store, group) }, int(w.committed.Load()), 0)
@@ -129,15 +130,11 @@ func benchAppend(l *lab) {
 			return perSecond
 		}
 	}
-	st := l.shop(outbox.Postgres)             // TEMP
-	tw := &writers{store: st, add: viaGo(st)} // TEMP
-	m := l.mediansOf(max(l.size(40), 1), ours(outbox.Postgres, viaGo), theirs(false), theirs(true),
-		ours(outbox.Postgres, func(*outbox.Store) appender { return viaSQL }), ours(outbox.SQLite, viaGo),
-		func() float64 { return l.write(tw) }, // TEMP
-	)
-	l.report("no relay", "/s", target{}, m[5], m[1]) // TEMP
+	m := l.mediansOf(l.size(40), ours(outbox.Postgres, viaGo, turn), theirs(false), theirs(true),
+		ours(outbox.Postgres, func(*outbox.Store) appender { return viaSQL }, turn))
 	l.report("Transactions, relay running [Watermill, forwarder stopped]", "/s", atLeast(0.9), m[0], m[1])
 	l.report("Transactions, relay and forwarder both running", "/s", atLeast(0.9), m[0], m[2])
 	l.report("Transactions through the SQL function, both running", "/s", target{}, m[3], m[2])
-	l.report("Transactions, relay running, SQLite", "/s", target{}, m[4])
+	// A waiting SQLite writer sleeps for up to 100 ms, which would spoil a short turn.
+	l.report("Transactions, relay running, SQLite", "/s", target{}, l.medians(ours(outbox.SQLite, viaGo, l.duration(4*time.Second)+turn))...)
 }

@@ -77,7 +77,7 @@ BEGIN
     -- fails PREPARE TRANSACTION, so a server that allows that has to opt in.
     IF pg_sequence_last_value('postrider.wake_until') > now_us THEN
         IF coalesce(nullif(current_setting('outbox.notify', true), '')::boolean, current_setting('max_prepared_transactions') = '0') THEN
-            PERFORM pg_notify('{schema}_appended', '');
+            NOTIFY "{schema}_appended";
         END IF;
     END IF;
     RETURN head;
