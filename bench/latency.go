@@ -11,23 +11,24 @@ import (
 func benchLatency(l *lab) {
 	l.newStore(outbox.Postgres) // the server outlives the runs
 	count := max(l.size(200), 5)
-	writes := map[outbox.Dialect][]float64{}
-	measure := func(dialect outbox.Dialect, start func(*outbox.Store, *checker) appender) func() float64 {
+	afterCommit := map[string][]float64{}
+	measure := func(name string, dialect outbox.Dialect, start func(*outbox.Store, *checker) appender) func() float64 {
 		return func() float64 {
 			store := l.shop(dialect)
-			began, arrived := make([]time.Time, count), make([]time.Time, count)
+			began, committed, arrived := make([]time.Time, count), make([]time.Time, count), make([]time.Time, count)
 			c := &checker{arrived: func(stream int) { arrived[stream] = time.Now() }}
 			add := start(store, c)
 			for n := range count {
 				time.Sleep(12*time.Millisecond + rand.N(24*time.Millisecond)) // so as not to keep step with any poll
 				began[n] = time.Now()
 				must(order(l.ctx, store, add, n, n, 1))
-				writes[dialect] = append(writes[dialect], milliseconds(time.Since(began[n])))
+				committed[n] = time.Now()
 			}
 			l.await(c.seen, count, 0)
 			delays := make([]float64, count)
 			for n := range delays {
 				delays[n] = milliseconds(arrived[n].Sub(began[n]))
+				afterCommit[name] = append(afterCommit[name], milliseconds(arrived[n].Sub(committed[n])))
 			}
 			return quantile(delays, 0.5)
 		}
@@ -36,14 +37,16 @@ func benchLatency(l *lab) {
 		l.background(l.newRelay(store, relay.Route{Sink: c}).Run)
 		return viaGo(store)
 	}
-	theirs := func(t tuning) func() float64 {
-		return measure(outbox.Postgres, func(store *outbox.Store, c *checker) appender {
+	theirs := func(t tuning) func(*outbox.Store, *checker) appender {
+		return func(store *outbox.Store, c *checker) appender {
 			l.startForwarder(store, l.name("group"), t, toChecker(c))
 			return viaWatermill
-		})
+		}
 	}
-	m := l.medians(measure(outbox.Postgres, ours), theirs(tunedRelay), theirs(untuned), measure(outbox.SQLite, ours))
+	m := l.medians(measure("ours", outbox.Postgres, ours), measure("tuned", outbox.Postgres, theirs(tunedRelay)),
+		measure("untuned", outbox.Postgres, theirs(untuned)), measure("embedded", outbox.SQLite, ours))
 	l.report("Write to sink at 40/s, median", " ms", atMost(0.25), m[:3]...)
-	l.report("Of which the writing transaction, over all three", " ms", target{}, quantile(writes[outbox.Postgres], 0.5))
+	l.report("Of which after the commit", " ms", target{},
+		quantile(afterCommit["ours"], 0.5), quantile(afterCommit["tuned"], 0.5), quantile(afterCommit["untuned"], 0.5))
 	l.report("Write to sink at 40/s, median, SQLite", " ms", target{}, m[3])
 }

@@ -34,7 +34,7 @@ var benchmarks = []benchmark{
 	{"streams", "the relay, with a stream for each message", benchStreams},
 	{"payload", "the relay, with 16 KB payloads", benchPayload},
 	{"hot", "the relay and a projection, with one stream", benchHot},
-	{"backlog", "the relay process and status, with ten times the backlog", benchBacklog},
+	{"backlog", "the relay process, with ten times the backlog", benchBacklog},
 	{"rebuild", "a rebuild beside the live projection", benchRebuild},
 	{"snapshot", "loading a short and a long aggregate", benchSnapshot},
 	{"idle", "a relay, a consumer and a SQL-topic source with nothing to do", benchIdle},

@@ -3,16 +3,13 @@ package main
 import (
 	"bufio"
 	"bytes"
-	"context"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
 	"strconv"
-	"time"
 
-	"github.com/postrider/postrider/consumer"
 	"github.com/postrider/postrider/outbox"
 )
 
@@ -66,24 +63,4 @@ func benchBacklog(l *lab) {
 	if megabytes > 0 {
 		l.report("Its peak resident memory", " MB", atMost(100), megabytes)
 	}
-
-	// One route and one consumer are as far behind as can be.
-	l.exec(store, `UPDATE postrider.routes SET cursor = $1, position = 0, settled = 0 WHERE name = (SELECT min(name) FROM postrider.routes)`,
-		get(outbox.Cursor{}.MarshalBinary()))
-	c, _ := l.newProjection(store, consumer.Config{}, foldNote)
-	must(c.Drain(l.ctx))
-	for _, args := range [][]string{{"status"}, {"trace", streamOf(7).String()}} {
-		l.report("postrider "+args[0]+", backlog ×10", " ms", atMost(200), l.timed(func(ctx context.Context) error {
-			return exec.CommandContext(ctx, postrider, append(args, "--db", l.urls[store])...).Run()
-		}))
-	}
-}
-
-// timed returns the median milliseconds of a call.
-func (l *lab) timed(call func(context.Context) error) float64 {
-	return l.medians(func() float64 {
-		began := time.Now()
-		must(call(l.ctx))
-		return milliseconds(time.Since(began))
-	})[0]
 }

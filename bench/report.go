@@ -16,7 +16,7 @@ func atMost(bound float64) target  { return target{atMost: bound} }
 const rowFormat = "%-58s %12s %12s %12s %7s  %s\n"
 
 func (l *lab) printHeading() {
-	fmt.Fprintf(l.out, "Medians of %d runs. The ratio is to tuned Watermill, or to what the row names in brackets.\n\n", l.runs)
+	fmt.Fprint(l.out, "The ratio is to tuned Watermill, or to what the row names in brackets.\n\n")
 	fmt.Fprintf(l.out, rowFormat, "WORK", "POSTRIDER", "TUNED / [ ]", "WM DEFAULTS", "RATIO", "TARGET")
 }
 

@@ -15,21 +15,6 @@ import (
 // A Range is the positions from Low to High, both included.
 type Range struct{ Low, High int64 }
 
-// A Snapshot tells which transactions had not ended when a read began: those in
-// Running, and all from Max on.
-type Snapshot struct {
-	Max     uint64
-	Running []uint64
-}
-
-// Quiet is the snapshot of a database with one writer, where a hole is dead at once.
-var Quiet = Snapshot{Max: math.MaxUint64}
-
-// runningBelow returns the transactions that could fill a hole with this stamp.
-func (s Snapshot) runningBelow(stamp uint64) []uint64 {
-	return slices.DeleteFunc(slices.Clone(s.Running), func(id uint64) bool { return id > stamp })
-}
-
 type hole struct {
 	Range
 	stamp  uint64 // 0 until stamped
