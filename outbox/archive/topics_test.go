@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/postrider/postrider/internal/testdb"
 	"github.com/postrider/postrider/outbox"
@@ -95,19 +95,13 @@ func TestAnErasureWaitsForWhatARouteHadAlreadyRead(t *testing.T) {
 	testdb.Background(t, r.Run)
 	<-read
 
-	var group errgroup.Group
-	var done archive.Erasure
-	group.Go(func() (err error) {
-		done, err = archive.EraseStreams(t.Context(), store, []outbox.Stream{order("acme", 1)}, archive.EraseConfig{})
-		return err
-	})
-	testdb.WaitFor(t, "the log to be blanked", func() bool { return !strings.Contains(contents(t, store), secret) })
-	close(resume)
-	require.NoError(t, group.Wait())
-	if strings.Contains(done.Unreachable[0], "route r, which is behind") { // on a very slow machine
-		erase(t, store, order("acme", 1))
+	isBehind := func() bool {
+		return strings.Contains(erase(t, store, order("acme", 1)).Unreachable[0], "route r, which is behind")
 	}
-	testdb.WaitFor(t, "the tombstone", func() bool { return strings.Contains(topicText(t, store, "order"), outbox.TombstoneType) })
+	assert.True(t, isBehind())
+	close(resume)
+	testdb.WaitFor(t, "an erasure that the route has caught up with", func() bool { return !isBehind() })
+	require.Contains(t, topicText(t, store, "order"), outbox.TombstoneType)
 	require.NotContains(t, topicText(t, store, "order"), secret)
 }
 
