@@ -100,7 +100,7 @@ func (f *fetch) read(tx *sqldb.Tx) error {
 			f.bounded = false // pruned since it was bounded
 		}
 		return err
-	}, `SELECT `+messageColumns+` FROM (
+	}, `SELECT `+envelopeColumns+`, payload FROM (
 			SELECT s.n, t.*, coalesce(sum(octet_length(payload) + octet_length(headers))
 				OVER (ORDER BY s.n, t.version ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING), 0) AS bytes_before
 			FROM `+tx.Probe("postrider.messages", inSpanStream+` AND t.version >= s.low AND t.version <= s.high AND t.version > 0`)+`

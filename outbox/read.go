@@ -1,10 +1,11 @@
 package outbox
 
 import (
-	"cmp"
 	"context"
 	"database/sql"
 	"fmt"
+	"maps"
+	"math"
 	"slices"
 
 	"github.com/postrider/postrider/internal/holes"
@@ -12,58 +13,80 @@ import (
 )
 
 // beginReadSQLite has the result of the function postrider.begin_read on PostgreSQL.
-const beginReadSQLite = `
-	WITH next AS (SELECT position, length(payload) + octet_length(headers) AS size FROM postrider.messages
-		WHERE position > $1 ORDER BY position LIMIT $4)
-	SELECT coalesce(min(position), 0), CASE WHEN total(size) <= $5 THEN coalesce(max(position), 0) ELSE
-			(SELECT position FROM (SELECT position, sum(size) OVER (ORDER BY position) AS total FROM next) WHERE total >= $5 LIMIT 1) END,
-		coalesce((SELECT id FROM postrider.messages WHERE position = $1), ''), (SELECT position FROM postrider.pruned), ''
-	FROM next`
+const beginReadSQLite = `SELECT coalesce((SELECT id FROM postrider.messages WHERE position = $1), ''),
+	coalesce((SELECT max(position) FROM postrider.messages), 0), position, '' FROM postrider.pruned`
 
 // read covers the holes and the tail in one snapshot, under one limit.
 func (r *Reader) read(ctx context.Context) (batch Batch, snapshot holes.Snapshot, err error) {
-	wanted := r.tracker.Wanted()
-	lows, highs := make([]int64, len(wanted)), make([]int64, len(wanted))
-	for i := range wanted {
-		lows[i], highs[i] = wanted[i].Low, wanted[i].High
-	}
-	scanner := newRowScanner()
 	var snapshotText string
 	err = r.db.Snapshot(ctx, func(tx *sqldb.Tx) error {
-		var first, last, pruned int64
 		var anchor string
-		err := tx.Row(tx.Pick(sqldb.Hot+`SELECT * FROM postrider.begin_read($1, $2, $3, $4, $5)`, beginReadSQLite),
-			r.cursor.position, lows, highs, r.config.BatchSize, r.config.BatchBytes).Scan(&first, &last, &anchor, &pruned, &snapshotText)
+		var last, pruned int64
+		err := tx.Row(tx.Pick(sqldb.Hot+`SELECT * FROM postrider.begin_read($1)`, beginReadSQLite), r.cursor.position).
+			Scan(&anchor, &last, &pruned, &snapshotText)
 		if err == nil {
 			err = r.checkCursor(anchor, pruned)
 		}
-		if err != nil || last == 0 {
-			return err
+		if err == nil {
+			batch, err = r.readRows(tx, last)
 		}
-		ranges := sqldb.NewSet("low bigint", "high bigint")
-		for _, w := range wanted {
-			if w.High >= first && w.Low <= last {
-				ranges.Add(w.Low, min(w.High, last))
-			}
-		}
-		batch.Messages = make([]Message, 0, min(last-first+1, int64(r.config.BatchSize)))
-		return tx.Query(func(rows *sql.Rows) error {
-			m, err := scanner.scan(rows)
-			batch.Messages = append(batch.Messages, m)
-			return err
-		}, sqldb.Hot+`SELECT `+messageColumns+` FROM `+tx.Probe("postrider.messages", "t.position BETWEEN s.low AND s.high"), ranges)
+		return err
 	})
-	if err != nil {
-		return Batch{}, snapshot, err
-	}
-	// They are nearly always in order already, and an ORDER BY would keep them from streaming.
-	slices.SortFunc(batch.Messages, func(a, b Message) int { return cmp.Compare(a.Position, b.Position) })
-	batch.Full = len(batch.Messages) == r.config.BatchSize || scanner.bytes >= r.config.BatchBytes
-	if !r.db.IsPostgres() {
-		return batch, holes.Quiet, nil
+	if err != nil || !r.db.IsPostgres() {
+		return batch, holes.Quiet, err
 	}
 	snapshot, err = holes.ParseSnapshot(snapshotText)
 	return batch, snapshot, err
+}
+
+// readRows reads what is wanted up to the log's last position. To bound the bytes
+// without a pass to total them, it asks for as many rows as fitted last time, and
+// leaves out each payload over twice its share until it is known to be in the batch.
+func (r *Reader) readRows(tx *sqldb.Tx, last int64) (batch Batch, err error) {
+	ranges, width := sqldb.NewSet("low bigint", "high bigint"), int64(0)
+	for _, wanted := range r.tracker.Wanted() {
+		if high := min(wanted.High, last); wanted.Low <= high {
+			ranges.Add(wanted.Low, high)
+			width += high - wanted.Low + 1
+		}
+	}
+	if width == 0 {
+		return batch, nil
+	}
+	var bytesLeftOut int
+	scanner, leftOut := newRowScanner(&bytesLeftOut), map[int64]int{}
+	batch.Messages = make([]Message, 0, min(width, int64(r.rowsThatFit)))
+	// Both joins yield the rows in order. An ORDER BY around them would read past the limit.
+	const inRange = "t.position BETWEEN s.low AND s.high"
+	err = tx.Query(func(rows *sql.Rows) error {
+		if batch.Full {
+			return nil
+		}
+		m, err := scanner.scan(rows)
+		if scanner.bytes += bytesLeftOut; bytesLeftOut > 0 {
+			leftOut[m.Position] = len(batch.Messages)
+		}
+		batch.Messages = append(batch.Messages, m)
+		batch.Full = len(batch.Messages) == r.rowsThatFit || scanner.bytes >= r.config.BatchBytes
+		return err
+	}, sqldb.Hot+`SELECT `+envelopeColumns+`, CASE WHEN octet_length(payload) / 2 <= $2::bigint THEN payload END,
+			CASE WHEN octet_length(payload) / 2 > $2::bigint THEN octet_length(payload) ELSE 0 END
+		FROM `+tx.Pick(tx.ProbeFirst("postrider.messages", inRange, "t.position", "$1"), tx.Probe("postrider.messages", inRange))+` LIMIT $1`,
+		r.rowsThatFit, r.config.BatchBytes/r.rowsThatFit, ranges)
+	if batch.Full {
+		fit := float64(len(batch.Messages)) * float64(r.config.BatchBytes) / float64(scanner.bytes)
+		r.rowsThatFit = int(min(math.Ceil(fit), float64(r.config.BatchSize), math.MaxInt32))
+	}
+	if err != nil || len(leftOut) == 0 {
+		return batch, err
+	}
+	return batch, tx.Query(func(rows *sql.Rows) error {
+		var position int64
+		var payload []byte
+		err := rows.Scan(&position, &payload)
+		batch.Messages[leftOut[position]].Payload = payload
+		return err
+	}, `SELECT position, payload FROM postrider.messages WHERE position = ANY($1)`, slices.Collect(maps.Keys(leftOut)))
 }
 
 // checkCursor takes the id now at the cursor's position, and the highest position pruned.

@@ -58,6 +58,8 @@ type Reader struct {
 	tracker *holes.Tracker
 	cursor  Cursor
 	idle    idleState
+	// rowsThatFit is the next read's limit: BatchSize, or fewer while messages are large.
+	rowsThatFit int
 }
 
 // NewReader returns a reader that starts after a cursor. Close it when done.
@@ -71,7 +73,7 @@ func (s *Store) NewReader(from Cursor, config ReaderConfig) *Reader {
 		}
 	}
 	return &Reader{store: s, db: s.db.WithTimeout(cmp.Or(config.Timeout, s.db.Timeout)), config: config,
-		cursor: from, tracker: holes.New(from.position, slices.Concat(from.holes[:]...))}
+		rowsThatFit: config.BatchSize, cursor: from, tracker: holes.New(from.position, slices.Concat(from.holes[:]...))}
 }
 
 // Next returns the next batch at once, even if it is empty. After an error the

@@ -6,6 +6,8 @@ import (
 	"math"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -133,14 +135,27 @@ func TestHolesAndTailShareOneLimitAndAFullBatchProvesNothingAboveIt(t *testing.T
 
 func TestBatchesAreBoundedInRowsAndBytes(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, store *outbox.Store) {
-		sized := func(bytes int) outbox.Raw { return outbox.Raw{Type: "t", Payload: make([]byte, bytes)} }
-		testdb.Append(t, store, order(1), append(many(5, sized(1)), sized(5000), sized(600), sized(400), sized(1))...)
-		reader := newReader(t, store, outbox.Cursor{}, outbox.ReaderConfig{BatchSize: 4, BatchBytes: 1000})
-		for i, want := range []int{4, 2, 2, 1} {
-			batch := next(t, reader)
-			require.Len(t, batch.Messages, want)
-			require.Equal(t, i < 3, batch.Full)
+		const maxRows, maxBytes = 4, 1000
+		var events []outbox.Event
+		var want, got []string
+		for i, size := range []int{1, 0, 1, 1, 1, 5000, 600, 400, 1, 1, 1, 1, 700, 0, 700, 700, 700, 501, 502, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1} {
+			want = append(want, strings.Repeat(string(rune('A'+i)), size))
+			events = append(events, outbox.Raw{Type: "t", Payload: []byte(want[i])})
 		}
+		testdb.Append(t, store, order(1), events...)
+		reader := newReader(t, store, outbox.Cursor{}, outbox.ReaderConfig{BatchSize: maxRows, BatchBytes: maxBytes})
+		var counts []int
+		for full := true; full; {
+			batch, bytesBefore := next(t, reader), 0
+			for _, m := range batch.Messages {
+				require.Less(t, bytesBefore, maxBytes)
+				bytesBefore, got = bytesBefore+len(m.Payload), append(got, string(m.Payload))
+			}
+			full, counts = batch.Full, append(counts, len(batch.Messages))
+		}
+		require.Equal(t, want, got)
+		require.Equal(t, maxRows, slices.Max(counts))
+		require.Equal(t, maxRows, counts[len(counts)-2], "batches grow again after large messages")
 	})
 }
 

@@ -9,9 +9,9 @@ import (
 	"github.com/postrider/postrider/internal/sqldb"
 )
 
-// messageColumns are the columns of the log that a rowScanner reads.
-const messageColumns = `position, version, occurred_at, flags, id, tenant, stream_type, stream_id,
-	type, topic, key, content_type, headers, payload`
+// envelopeColumns are the columns of the log that a rowScanner reads before the payload.
+const envelopeColumns = `position, version, occurred_at, flags, id, tenant, stream_type, stream_id,
+	type, topic, key, content_type, headers`
 
 // eventColumns returns the stored form of what differs between the events of one append.
 func eventColumns(m *Message) []any {
@@ -26,7 +26,7 @@ func eventColumns(m *Message) []any {
 	return []any{m.ID, m.Type, m.Topic, m.Key, m.ContentType, string(headers), m.OccurredAt.UnixMicro(), flags, m.Payload}
 }
 
-// A rowScanner reads rows of the log, and totals their size as the queries do.
+// A rowScanner reads rows of the log, and totals the size of their payloads and headers.
 type rowScanner struct {
 	bytes int
 
@@ -36,7 +36,7 @@ type rowScanner struct {
 	headers           string
 }
 
-// newRowScanner scans messageColumns, and any further columns into extra.
+// newRowScanner scans envelopeColumns, the payload, and any further columns into extra.
 func newRowScanner(extra ...any) *rowScanner {
 	s := &rowScanner{}
 	m := &s.m
