@@ -27,7 +27,7 @@ archives:
     files: [LICENSE, README.md, CHANGELOG.md, docs/*.md, docs/*.yaml]
 
 changelog:
-  disable: true # CHANGELOG.md is written by hand
+  disable: true # CHANGELOG.md takes its place
 
 release:
   draft: true

@@ -13,13 +13,14 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/postrider/postrider/internal/testbroker"
+	"github.com/postrider/postrider/internal/testdb"
 	"github.com/postrider/postrider/internal/transporttest"
 	"github.com/postrider/postrider/outbox"
 	"github.com/postrider/postrider/transport/rabbitmq"
 )
 
 func TestMain(m *testing.M) {
-	transporttest.ExamplesNeed(exec.LookPath("rabbitmq-server"))
+	testdb.ExamplesNeed(exec.LookPath("rabbitmq-server"))
 	m.Run()
 }
 

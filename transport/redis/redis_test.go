@@ -22,7 +22,7 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	transporttest.ExamplesNeed(exec.LookPath("redis-server"))
+	testdb.ExamplesNeed(exec.LookPath("redis-server"))
 	m.Run()
 }
 

@@ -19,13 +19,12 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/postrider/postrider/internal/testdb"
-	"github.com/postrider/postrider/internal/transporttest"
 	"github.com/postrider/postrider/outbox"
 	"github.com/postrider/postrider/transport/sqltopic"
 )
 
 func TestMain(m *testing.M) {
-	transporttest.ExamplesNeed(testdb.Program("initdb"))
+	testdb.ExamplesNeed(testdb.Program("initdb"))
 	testdb.Main(m)
 }
 
