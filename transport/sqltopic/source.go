@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -36,9 +37,9 @@ type SourceConfig struct {
 	BatchSize int
 	// BatchBytes ends a batch once its payloads reach this size, 8 MiB by default.
 	BatchBytes int
-	// PollInterval is the time between an idle source's looks at its topics, one
-	// at a time, 250 ms by default. It looks sooner just after a message, and at
-	// once when a [Sink] has published, unless the URL is that of a transaction pooler.
+	// PollInterval is the time between an idle source's looks at its topics,
+	// 250 ms by default. It looks sooner just after a message, and at once
+	// when a [Sink] has published, unless the URL is that of a transaction pooler.
 	PollInterval time.Duration
 	// Logger is slog.Default() by default.
 	Logger *slog.Logger
@@ -78,19 +79,42 @@ func (s *source) Deliver(ctx context.Context, sink outbox.Sink) error {
 	}
 	defer db.Pool.Close()
 	db = db.WithTimeout(patience)
-	// The idle readers share one ticker, so that more topics mean no more queries.
-	poll := time.NewTicker(s.config.PollInterval)
-	defer poll.Stop()
 	var running sync.WaitGroup
 	readers := map[string]*reader{}
 	for _, topic := range s.config.Topics {
 		r := &reader{SourceConfig: s.config, db: db, topic: topic, woken: make(chan struct{}, 1)}
 		readers[WatermillTopic(topic)] = r
-		running.Go(func() { r.follow(ctx, sink, poll.C) })
+		running.Go(func() { r.follow(ctx, sink) })
 	}
-	go listen(ctx, s.databaseURL, readers) // nothing waits for it; if it fails, they poll
+	go listen(ctx, s.databaseURL, readers) // nothing waits for it; if it fails, poll wakes them
+	s.poll(ctx, db, readers)
 	running.Wait()
 	return nil
+}
+
+// poll wakes each reader that may have something to read. It asks about all
+// topics in one statement, so that more of them mean neither more queries nor longer waits.
+func (s *source) poll(ctx context.Context, db sqldb.DB, readers map[string]*reader) {
+	args, ends := []any{s.config.Group}, []string{}
+	for _, topic := range s.config.Topics {
+		args = append(args, topic)
+		ends = append(ends, fmt.Sprintf(`($%d, (SELECT max("offset") FROM %s))`, len(args), table(topic)))
+	}
+	query := `SELECT topic FROM postrider_topic_offsets JOIN (VALUES ` + strings.Join(ends, ", ") + `) ends (topic, last) USING (topic)
+		WHERE consumer_group = $1 AND holes = '[]' AND highest >= coalesce(last, 0)`
+	for retry.Sleep(ctx, s.config.PollInterval) {
+		var finished []string
+		// After an error the readers look for themselves, and report or repair what they meet.
+		_ = db.View(ctx, func(tx *sqldb.Tx) (err error) {
+			finished, err = sqldb.Column[string](tx, query, args...)
+			return err
+		})
+		for _, r := range readers {
+			if !slices.Contains(finished, r.topic) {
+				r.wake()
+			}
+		}
+	}
 }
 
 // listen wakes the reader of each topic that a sink has written to, and all of them after a reconnection.
@@ -102,16 +126,20 @@ func listen(ctx context.Context, databaseURL string, readers map[string]*reader)
 	for notification := range listener.Notify {
 		for topic, r := range readers {
 			if notification == nil || notification.Extra == topic {
-				select {
-				case r.woken <- struct{}{}:
-				default:
-				}
+				r.wake()
 			}
 		}
 	}
 }
 
-func (r *reader) follow(ctx context.Context, sink outbox.Sink, poll <-chan time.Time) {
+func (r *reader) wake() {
+	select {
+	case r.woken <- struct{}{}:
+	default:
+	}
+}
+
+func (r *reader) follow(ctx context.Context, sink outbox.Sink) {
 	for failures, wait := 0, firstWait; ctx.Err() == nil; {
 		delivered, err := r.deliverBatch(ctx, sink)
 		switch {
@@ -124,7 +152,7 @@ func (r *reader) follow(ctx context.Context, sink outbox.Sink, poll <-chan time.
 			failures, wait = 0, firstWait
 		default:
 			failures = 0
-			next := poll
+			var next <-chan time.Time
 			if wait <= min(lastWait, r.PollInterval) {
 				next, wait = time.After(wait), 2*wait
 			}

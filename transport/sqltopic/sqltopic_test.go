@@ -148,6 +148,21 @@ func TestASinkWakesASourceThatHasStoppedLooking(t *testing.T) {
 	assert.Equal(t, []string{"a1"}, ids(got.await(t, 1)))
 }
 
+func TestOneLookFindsWhatOtherPublishersWroteToAnyTopic(t *testing.T) {
+	f, got := newFixture(t, testdb.PostgresURL(t)), &recorder{}
+	var topics []string
+	var inserts string
+	for i := range 45 { // a look for each would outlast the wait
+		topics = append(topics, fmt.Sprint("t", i))
+		inserts += fmt.Sprintf(`INSERT INTO watermill_t%d (uuid, payload, transaction_id) VALUES ('%[1]d', '', pg_current_xact_id());`, i)
+	}
+	f.deliver(got, sqltopic.SourceConfig{Topics: topics, PollInterval: 3 * time.Second})
+	f.waitUntil(`count(*) = 45 AND (SELECT max(state_change) < now() - interval '0.5 s' FROM pg_stat_activity
+		WHERE datname = current_database() AND query NOT LIKE '%pg_stat_activity%')`)
+	f.exec(inserts)
+	assert.Len(t, got.await(t, len(topics)), len(topics))
+}
+
 func TestPreparedTransactionIsWaitedFor(t *testing.T) {
 	f, got := newFixture(t, testdb.OwnServer(t, "fsync=off", "max_prepared_transactions=1").URL("postgres")), &recorder{}
 	f.publish(event("t", "a", 1))
