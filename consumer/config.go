@@ -46,6 +46,7 @@ type Config struct {
 	// projections on PostgreSQL, and otherwise 1.
 	Workers int
 	// MaxEffects is how many effects may run at once in a process, 16 by default.
+	// A crash repeats at most four times as many.
 	MaxEffects int
 
 	// Archive is where missing versions are fetched from. Without one, a gap

@@ -43,7 +43,7 @@ func setPaused(ctx context.Context, store *outbox.Store, name string, paused boo
 		return err
 	})
 	if err == nil && paused && claims {
-		time.Sleep(startWithin) // by when each claimed effect has started or never will
+		time.Sleep(held.StartWithin) // by when each claimed effect has started or never will
 	}
 	return ofConsumer(name, err)
 }

@@ -26,9 +26,9 @@ const (
 	// effectPoll is how often a consumer with effects in flight looks for more, and
 	// linger is how long a result waits for others to be recorded with.
 	effectPoll, linger = 100 * time.Millisecond, 2 * time.Millisecond
-	// maxAhead is the most effects that are claimed before there is room to run them.
-	// One that cannot start within startWithin is handed back, which bounds a pause.
-	maxAhead, startWithin = 512, 200 * time.Millisecond
+	// claimsPerSlot times MaxEffects is the most effects that are claimed and not yet
+	// recorded, and so the most that a crash repeats or delays.
+	claimsPerSlot = 4
 )
 
 func (c *Consumer) effectsStart() time.Time {
@@ -52,23 +52,23 @@ func (c *Consumer) beforeStart(m *outbox.Message) bool {
 // The batch is larger than MaxEffects only while effects prove to be quick.
 func (c *Consumer) runEffects(ctx context.Context) (err error) {
 	slots := semaphore.NewWeighted(int64(c.config.MaxEffects))
-	finished := make(chan *item, c.config.MaxEffects+maxAhead)
+	finished := make(chan *item, claimsPerSlot*c.config.MaxEffects)
 	var quick atomic.Int64
 	for claimed := 0; ; {
 		var batch []*item
 		anyDue := false
-		if room := c.config.MaxEffects + min(2*int(quick.Swap(0)), maxAhead) - claimed; room > 0 {
+		if room := min(c.config.MaxEffects+2*int(quick.Swap(0)), cap(finished)) - claimed; room > 0 {
 			batch, anyDue, err = c.claimEffects(ctx, room)
 		}
 		for _, it := range batch {
 			free := slots.TryAcquire(1)
 			go func() {
 				it.ran, it.settled, it.failure = true, false, errHandedBack
-				if free || acquireBy(ctx, slots, it.claimedAt.Add(startWithin)) {
+				if free || acquireBy(ctx, slots, it.claimedAt.Add(held.StartWithin)) {
 					it.failure = c.runEffect(ctx, it)
 					slots.Release(1)
 				}
-				if time.Since(it.claimedAt) < startWithin/3 {
+				if time.Since(it.claimedAt) < held.StartWithin/3 {
 					quick.Add(1)
 				}
 				finished <- it

@@ -17,6 +17,7 @@ import (
 	"github.com/postrider/postrider/consumer"
 	"github.com/postrider/postrider/internal/testdb"
 	"github.com/postrider/postrider/outbox"
+	"github.com/postrider/postrider/outbox/archive"
 )
 
 // An outside is the world that effects call.
@@ -279,7 +280,7 @@ func quickThenSlow(f *fixture, release chan struct{}) (calls *atomic.Int32) {
 	}))
 	var batch []outbox.Message
 	for i := range 200 {
-		batch = append(batch, msg(fmt.Sprint("s", i, "."), 1, ""))
+		batch = append(batch, loose(fmt.Sprint("loose", i), ""))
 	}
 	f.publish(c, batch...)
 	f.run(c)
@@ -300,5 +301,67 @@ func TestClaimsThatCannotStartAreHandedBackBeforeAPauseReturns(t *testing.T) {
 		require.NoError(f, consumer.Resume(f.Context(), f.store, "test"))
 		f.becomes("", f.held)
 		require.EqualValues(f, 200, calls.Load())
+	})
+}
+
+func TestNoClaimedEffectStartsOnceAnErasureHasReturned(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		release := make(chan struct{})
+		calls := quickThenSlow(f, release)
+		_, err := archive.EraseTenant(f.Context(), f.store, "acme", archive.EraseConfig{SkipVacuum: true})
+		require.NoError(f, err)
+		started := calls.Load()
+		close(release)
+		f.becomes("", f.held)
+		require.Equal(f, started, calls.Load())
+	})
+}
+
+func TestFewEffectsAreEverUnrecorded(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		config := fromBeginning
+		config.MaxEffects = 2
+		c := f.consumer(config, consumer.Effect(func(context.Context, string, outbox.Message, typed) error {
+			assert.Empty(f, f.rows(`SELECT count(*) FROM postrider.held WHERE reason = 'running' HAVING count(*) > 8`))
+			return nil
+		}))
+		var batch []outbox.Message
+		for i := range 100 {
+			batch = append(batch, msg(fmt.Sprint("s", i, "."), 1, ""))
+		}
+		f.publish(c, batch...)
+		f.drain(c)
+		f.is("", f.held)
+	})
+}
+
+func TestAnErasedEffectKeepsItsPlaceAndLeavesNoError(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		var o outside
+		release := make(chan struct{})
+		config := fromBeginning
+		config.MaxEffects = 2
+		slow := f.consumer(config, o.effect(f, func(ctx context.Context, m outbox.Message) error {
+			if err := waitForRelease(release)(ctx, m); err != nil || m.ID == "a3" {
+				return err
+			}
+			return outbox.Permanent(errors.New(string(m.Payload)))
+		}))
+		other := f.consumer(config, o.effect(f, nil))
+		f.publish(slow, msg("a", 1, "s3cret"), loose("loose", "s3cret"))
+		f.run(slow)
+		f.becomes("a1 loose", o.called)
+
+		tenants := loose("tenants", "")
+		tenants.Erased, tenants.Type = true, outbox.TombstoneType
+		f.publish(other, tombstone("a", 2), msg("a", 3, ""), tenants)
+		f.drain(other)
+		f.is("a1 loose", o.called)
+		f.is("loose running, a1 running, a2 behind, a3 behind", f.held)
+		require.Empty(f, string(f.heldMessage("a1").Payload)+string(f.heldMessage("loose").Payload))
+
+		close(release)
+		f.becomes("", f.held)
+		f.is("a1 a3 loose", o.called)
 	})
 }

@@ -18,21 +18,25 @@ func (l *lane) hasErased(it *item) bool {
 }
 
 // eraseHeld deletes the held messages, with their error texts, that the round's
-// new tombstones stand for.
+// new tombstones stand for. One whose effect is claimed is only blanked, and keeps its place.
 func (r *round) eraseHeld() error {
+	var tombstones []*outbox.Message
 	set := sqldb.NewSet("lane text", "version bigint")
 	for _, it := range r.items {
 		if l := r.lanes[it.laneKey]; it.Erased && !it.stored && !l.hasErased(it) && it.Version == l.erasing {
 			set.Add(l.key, it.Version)
-			l.moved = true
+			tombstones, l.moved = append(tombstones, it.Message), true
 		}
 	}
 	if set.Len() == 0 {
 		return nil
 	}
 	_, err := r.tx.Exec(`DELETE FROM postrider.held WHERE seq IN (SELECT t.seq FROM `+
-		r.tx.Probe("postrider.held", "t.owner = $1 AND t.lane = s.lane AND t.version <= s.version")+`)`, string(r.owner), set)
-	return err
+		r.tx.Probe("postrider.held", "t.owner = $1 AND t.lane = s.lane AND t.version <= s.version AND t.reason <> 'running'")+`)`, string(r.owner), set)
+	if err != nil || !r.effects {
+		return err
+	}
+	return r.owner.Erase(r.tx, tombstones)
 }
 
 // eraseLoose blanks the held messages with no stream that a tenant's tombstone stands for.

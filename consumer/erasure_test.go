@@ -173,3 +173,19 @@ func TestARetractedStreamLeavesTheTotalsAsARebuildHasThem(t *testing.T) {
 		require.ErrorContains(f, err, "none of its projections writes")
 	})
 }
+
+// Rebuilt alone, the stream would lose the row that its tombstone has yet to retract.
+func TestAStreamThatAwaitsItsRetractionIsNotRebuiltAlone(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		pages, letters := pagesTable(), lettersTable()
+		c := f.consumer(consumer.Config{Archive: f.store}, countLettersIn(letters), consumer.Project(pages, addText), retractLetter(pages, letters))
+		f.write("a", "x")
+		f.deliverLog(c)
+		_, err := archive.EraseStreams(f.Context(), f.store, []outbox.Stream{pageStream("a")}, archive.EraseConfig{})
+		require.NoError(f, err)
+		_, err = c.Rebuild(f.Context(), consumer.RebuildOptions{Stream: pageStream("a"), Accept: true})
+		require.ErrorContains(f, err, "feeds shared rows")
+		f.deliverLog(c)
+		f.is("", f.letters)
+	})
+}

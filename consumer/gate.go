@@ -53,7 +53,8 @@ func (r *round) gate(it *item) {
 	// It is next.
 	case discarded:
 		r.discard(l, it, entry)
-	case r.effects && it.Defect == "" && r.passesOver(it.Message):
+	case r.effects && it.Defect == "" && r.passesOver(it.Message),
+		r.effects && entry != nil && entry.Message.Erased: // since it was read, so its error must not be kept
 		r.counts.Ignored++
 		r.advance(l, it, entry)
 	case !known && !it.Erased && it.Defect == "":

@@ -209,7 +209,7 @@ func (b *rebuilder) admit(byStream map[outbox.Stream]*replay, batch []*item) (it
 		case r.discarded[it.ID] && !it.Erased:
 		case !r.opened && !b.canOpen(it.Message):
 			r.waited = true
-		case b.oneStream() && slices.ContainsFunc(it.calls, func(c call) bool { return c.keyOf != nil }):
+		case b.oneStream() && b.feedsShared(it):
 			return nil, outbox.Permanent(fmt.Errorf("stream %q feeds shared rows, so it cannot be rebuilt alone", r.lane))
 		case it.failure != nil && !b.job.Fill:
 			return nil, outbox.Permanent(fmt.Errorf("stream %q, version %d (%s): %w", r.lane, it.Version, it.Type, it.failure))
@@ -223,6 +223,12 @@ func (b *rebuilder) admit(byStream map[outbox.Stream]*replay, batch []*item) (it
 		r.passSkippedGaps()
 	}
 	return items, nil
+}
+
+// feedsShared reports whether folding the item may change a shared row.
+func (r *routing) feedsShared(it *item) bool {
+	return slices.ContainsFunc(it.calls, func(c call) bool { return c.keyOf != nil }) ||
+		it.Erased && slices.ContainsFunc(r.retractions, func(h *Handler) bool { return h.retracts.StreamType == it.Stream.Type })
 }
 
 func (b *rebuilder) saveShadow(tx *sqldb.Tx, items []*item, before map[*replay]replay) error {

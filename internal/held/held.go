@@ -28,8 +28,12 @@ const (
 	Dead       Reason = "dead"        // a consumer gave up on it
 	Rejected   Reason = "rejected"    // a route's sink will never take it
 	Queued     Reason = "queued"      // its effect has yet to start
-	Running    Reason = "running"     // its effect has started
+	Running    Reason = "running"     // a process has claimed its effect
 )
+
+// StartWithin is how soon a claimed effect starts. One that cannot is handed back,
+// so that a pause or an erasure has only this long to wait.
+const StartWithin = 200 * time.Millisecond
 
 // An Owner is a route or a consumer, as named in the tables.
 type Owner string
@@ -63,7 +67,7 @@ func Lane(m *outbox.Message) string {
 type Entry struct {
 	Seq  int64
 	Lane string
-	// Message has only its ID, Version and Type unless it came from Load.
+	// Message has only its ID, Version, Type and Erased unless it came from Load.
 	Message  outbox.Message
 	Reason   Reason
 	Attempts int

@@ -10,12 +10,13 @@ import (
 )
 
 const (
-	entryColumns = `t.seq, t.lane, t.version, t.id, t.type, t.reason, t.attempts, t.discard, ` + isReady
+	entryColumns = `t.seq, t.lane, t.version, t.id, t.type, t.reason, t.attempts, t.discard, ` + isReady + `, ` + isErased
+	isErased     = `(octet_length(t.payload) = 0 AND t.envelope LIKE '%"erased":true%')`
 	isReady      = `(t.discard <> '' OR coalesce(t.next_try <= {now}, t.reason NOT IN ('dead', 'rejected')))`
 )
 
 func (e *Entry) dest() []any {
-	return []any{&e.Seq, &e.Lane, &e.Message.Version, &e.Message.ID, &e.Message.Type, &e.Reason, &e.Attempts, &e.Discard, &e.Ready}
+	return []any{&e.Seq, &e.Lane, &e.Message.Version, &e.Message.ID, &e.Message.Type, &e.Reason, &e.Attempts, &e.Discard, &e.Ready, &e.Message.Erased}
 }
 
 // fronts joins each lane of the statement's set to its first $2 messages of owner $1.
@@ -35,6 +36,12 @@ func laneSet(lanes []string) *sqldb.Set {
 func (o Owner) Any(tx *sqldb.Tx) (holds bool, err error) {
 	err = tx.Row(`SELECT EXISTS (SELECT 1 FROM postrider.held WHERE owner = $1)`, string(o)).Scan(&holds)
 	return holds, err
+}
+
+// AnyErasedClaim reports whether some process has claimed the effect of a message that is now erased.
+func AnyErasedClaim(tx *sqldb.Tx) (claimed bool, err error) {
+	err = tx.Row(`SELECT EXISTS (SELECT 1 FROM postrider.held t WHERE reason = 'running' AND ` + isErased + `)`).Scan(&claimed)
+	return claimed, err
 }
 
 // Peek returns up to depth entries from the front of each distinct lane, without their bytes.

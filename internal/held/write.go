@@ -69,7 +69,8 @@ func (o Owner) Wake(tx *sqldb.Tx, lanes []string) (int, error) {
 }
 
 // Erase turns what is held at or before each tombstone, in its lane, into
-// tombstones too, which no longer wait for a retry or an operator.
+// tombstones too, which no longer wait for a retry or an operator. A claim stands,
+// so that no later effect of the stream starts beside or before the claimed one.
 func (o Owner) Erase(tx *sqldb.Tx, tombstones []*outbox.Message) error {
 	last := map[string]*outbox.Message{}
 	var lanes []string
@@ -88,7 +89,8 @@ func (o Owner) Erase(tx *sqldb.Tx, tombstones []*outbox.Message) error {
 	for lane := range heads {
 		m := last[lane]
 		envelope, _ := json.Marshal(outbox.Message{Stream: m.Stream, Topic: m.Topic, OccurredAt: m.OccurredAt, Erased: true})
-		_, err := tx.Exec(`UPDATE postrider.held SET envelope = $4, payload = $5, error = '', cause = $6, reason = 'behind', next_try = NULL
+		_, err := tx.Exec(`UPDATE postrider.held SET envelope = $4, payload = $5, error = '', cause = $6,
+				reason = CASE reason WHEN 'running' THEN reason ELSE 'behind' END, next_try = CASE reason WHEN 'running' THEN next_try END
 			WHERE owner = $1 AND lane = $2 AND version <= $3`, string(o), lane, m.Version, string(envelope), []byte{}, o.Cause("", ""))
 		if err != nil {
 			return err

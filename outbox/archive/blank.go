@@ -116,7 +116,9 @@ func blankUnreadable(tx *sqldb.Tx) error {
 		if err := errors.Join(rows.Scan(&s.place, &heldAt, &envelope), json.Unmarshal(envelope, &s.Message)); err != nil || s.Defect == "" {
 			return err
 		}
-		s.ID, _, _ = strings.Cut(s.ID, "~") // a consumer adds a digest
+		if digest := strings.LastIndex(s.ID, "~"); digest >= 0 { // which a consumer adds
+			s.ID = s.ID[:digest]
+		}
 		s.OccurredAt = sqldb.Time(heldAt)
 		suspects = append(suspects, s)
 		return nil

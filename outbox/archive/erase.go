@@ -74,6 +74,9 @@ func (e *eraser) finish(ctx context.Context, err error) (Erasure, error) {
 		err = yielding(ctx, e.db, "", func(tx *sqldb.Tx, _ int) error { return blankStrays(ctx, tx) })
 	}
 	if err == nil {
+		err = awaitClaims(ctx, e.db)
+	}
+	if err == nil {
 		e.Unreachable, err = unreachableCopies(ctx, e.db, e.config)
 		e.Unreachable = append(late, e.Unreachable...)
 	}
@@ -81,6 +84,19 @@ func (e *eraser) finish(ctx context.Context, err error) (Erasure, error) {
 		return e.Erasure, fmt.Errorf("archive: erase: %w", err)
 	}
 	return e.Erasure, nil
+}
+
+// awaitClaims returns once each claimed effect of an erased message has started or never will.
+func awaitClaims(ctx context.Context, db sqldb.DB) error {
+	var claimed bool
+	err := db.View(ctx, func(tx *sqldb.Tx) (err error) {
+		claimed, err = held.AnyErasedClaim(tx)
+		return err
+	})
+	if claimed && !retry.Sleep(ctx, held.StartWithin) {
+		return ctx.Err()
+	}
+	return err
 }
 
 func (e *eraser) eraseTenant(ctx context.Context, tenant string) error {

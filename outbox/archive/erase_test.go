@@ -348,17 +348,17 @@ func TestAnErasureBlanksUnreadableMessagesThatNameWhatItErased(t *testing.T) {
 			maps.DeleteFunc(headers, func(name, _ string) bool { return slices.Contains(lost, name) })
 			return wire.Decode(m.Topic, maps.All(headers), m.Payload)
 		}
-		invalid := sent[0]
-		invalid.Version = -1
+		invalid, namesake := sent[0], sent[1]
+		invalid.Version, namesake.Version, namesake.ID = -1, -1, invalid.ID+"~2"
 		c := refusing(t, store)
 		require.NoError(t, errors.Join(c.Publish(t.Context(), []outbox.Message{
-			damaged(sent[0], "ce-id"), damaged(sent[0], "ce-subject"), invalid, damaged(sent[1], "ce-id"), damaged(sent[1], "ce-subject"),
+			damaged(sent[0], "ce-id"), damaged(sent[0], "ce-subject"), invalid, damaged(sent[1], "ce-id"), damaged(sent[1], "ce-subject"), namesake,
 		})...))
 
 		done := erase(t, store, spaced)
 		require.NotContains(t, contents(t, store), secret)
-		require.Contains(t, strings.Join(done.Unreachable, "\n"), "consumer:c holds 2 messages whose envelope is unreadable")
+		require.Contains(t, strings.Join(done.Unreachable, "\n"), "consumer:c holds 3 messages whose envelope is unreadable")
 		require.NoError(t, c.Drain(t.Context()))
-		require.Equal(t, slices.Repeat([]string{string(sent[1].Payload)}, 2), column[string](t, store, `SELECT payload FROM postrider.held`))
+		require.Equal(t, slices.Repeat([]string{string(sent[1].Payload)}, 3), column[string](t, store, `SELECT payload FROM postrider.held`))
 	})
 }
