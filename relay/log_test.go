@@ -226,24 +226,28 @@ func TestWorkStaysFlatBesideOpenTransactions(t *testing.T) {
 	server := testdb.OwnServer(t, "fsync=off", "autovacuum=off")
 	store := testdb.Open(t, server.URL("postgres"))
 
+	const probesStat, rowsStat = `idx_scan`, `idx_tup_fetch + seq_tup_read`
+	stat := func(name string) int {
+		return column[int](t, store, `SELECT `+name+` FROM pg_stat_user_tables WHERE relname = 'messages'`)[0]
+	}
 	// measure runs fn on connections of its own, which report their work as they close.
-	measure := func(fn func(*outbox.Store)) (probes, rows int) {
-		exec(t, store, `SELECT pg_stat_reset()`)
+	// Before PostgreSQL 15 a report shows only later, so it waits for one count to grow as it must.
+	measure := func(awaited string, growth int, fn func(*outbox.Store)) (probes, rows int) {
+		probes, rows, goal := stat(probesStat), stat(rowsStat), stat(awaited)+growth
 		own := testdb.Open(t, server.URL("postgres")+"&application_name=measured")
 		fn(own)
 		require.NoError(t, own.Close())
-		testdb.WaitFor(t, "the connections to close", func() bool {
-			return len(column[int](t, store, `SELECT pid FROM pg_stat_activity WHERE application_name = 'measured'`)) == 0
+		testdb.WaitFor(t, "the connections to close and report", func() bool {
+			return len(column[int](t, store, `SELECT pid FROM pg_stat_activity WHERE application_name = 'measured'`)) == 0 && stat(awaited) >= goal
 		})
-		const stats = ` FROM pg_stat_user_tables WHERE relname = 'messages'`
-		return column[int](t, store, `SELECT idx_scan`+stats)[0], column[int](t, store, `SELECT idx_tup_fetch + seq_tup_read`+stats)[0]
+		return stat(probesStat) - probes, stat(rowsStat) - rows
 	}
 
 	for phase, opening := range []string{`CREATE TABLE elsewhere ()`, `SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1`} {
 		open := begin(t, store)
 		_, err := open.Exec(opening)
 		require.NoError(t, err)
-		measure(func(own *outbox.Store) {
+		measure(`n_tup_ins`, messages, func(own *outbox.Store) {
 			_, err := own.DB().Exec(fmt.Sprintf(`DO $$ BEGIN FOR i IN 1..%d LOOP
 				BEGIN
 					PERFORM postrider.append('', 'ticket', i::text, NULL, 'noted', '');
@@ -261,12 +265,11 @@ func TestWorkStaysFlatBesideOpenTransactions(t *testing.T) {
 			sent += len(batch)
 			return nil
 		})
-		probes, rows := measure(func(own *outbox.Store) { require.NoError(t, drain(t, own, batchesOf(900), to(counter))) })
+		probes, rows := measure(rowsStat, messages-holes, func(own *outbox.Store) { require.NoError(t, drain(t, own, batchesOf(900), to(counter))) })
 		t.Logf("beside %q: %d index probes and %d rows read", opening, probes, rows)
 		require.Equal(t, messages-holes, sent)
 		require.Less(t, probes, 15*holes)
-		require.GreaterOrEqual(t, rows, sent)
-		require.Less(t, rows, 3*sent) // a read sizes its rows, and then fetches them
+		require.Less(t, rows, sent*3/2)
 		require.NoError(t, open.Rollback())
 	}
 	require.NoError(t, drain(t, store, quick(), to(newSink(t))))
