@@ -220,7 +220,8 @@ func (e *examination) sequence(tx *sqldb.Tx) (string, error) {
 	var used, drawn, cache int64
 	err := tx.Row(`SELECT coalesce(greatest((SELECT max(position) FROM postrider.messages), (SELECT max(position) FROM postrider.routes)), 0)`).Scan(&used)
 	if err == nil {
-		err = tx.Row(`SELECT coalesce(pg_sequence_last_value(seqrelid), 0), seqcache FROM pg_sequence
+		// From PostgreSQL 18, pg_sequence_last_value would pass a missing privilege off as an unused sequence.
+		err = tx.Row(`SELECT last_value - (NOT is_called)::integer, seqcache FROM postrider.positions, pg_sequence
 			WHERE seqrelid = 'postrider.positions'::regclass`).Scan(&drawn, &cache)
 	}
 	if err != nil {
