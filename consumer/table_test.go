@@ -124,6 +124,18 @@ func TestEveryColumnTypeComesBackAsItWasSaved(t *testing.T) {
 	}
 }
 
+func TestATablesDDLServesInUsersOwnMigrations(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		table := pagesTable().WithIndex("text")
+		_, err := f.store.DB().Exec(table.DDL(f.store.Dialect()))
+		require.NoError(f, err)
+		c, err := consumer.New(f.store, consumer.Config{Name: "test", Handlers: []consumer.Handler{consumer.Project(table, addText)}})
+		require.NoError(f, err)
+		f.publish(c, msg("1", 1, "a"), msg("1", 2, "b"))
+		require.Equal(f, "ab", f.rows(`SELECT text FROM pages`))
+	})
+}
+
 func TestATableMadeByHandMayHaveOtherTypes(t *testing.T) {
 	type row struct {
 		Tenant   string         `db:"tenant" postrider:"tenant"`
