@@ -57,7 +57,7 @@ func TestFindingHeldMessages(t *testing.T) {
 
 		c := w.status().Consumers[0]
 		assert.Equal(t, [2]int64{4, 3}, [2]int64{c.Held, c.Dead})
-		assert.Contains(t, w.status().Problems(time.Hour), "consumer:billing has dead letters: 3")
+		assert.Contains(t, w.status().Problems(time.Hour), admin.Problem{Kind: admin.HeldProblem, Text: "consumer:billing has dead letters: 3"})
 	})
 }
 
@@ -136,7 +136,7 @@ func TestSkippingAGap(t *testing.T) {
 		messages := testdb.ReadAll(t, w.log)
 		require.Nil(t, w.consumer.Publish(t.Context(), []outbox.Message{messages[0], messages[3]}))
 		exec(t, w.home, `UPDATE postrider.gaps SET noticed_at = {now} - 600000000, next_try = {now} + 600000000`)
-		assert.Contains(t, w.status().Problems(time.Minute), "consumer:billing has had a gap for more than 1m0s")
+		assert.Contains(t, w.status().Problems(time.Minute), admin.Problem{Kind: admin.GapProblem, Text: "consumer:billing has had a gap for more than 1m0s"})
 
 		assert.EqualValues(t, 1, must(w.RetryGaps(t.Context(), admin.GapFilter{Consumer: "billing"})))
 		trace := must(w.TraceStream(t.Context(), order("1"), 0, 0))

@@ -2,7 +2,6 @@ package admin_test
 
 import (
 	"context"
-	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -44,7 +43,12 @@ func TestStatusSaysWhenARebuildIsNeededOrHasFailed(t *testing.T) {
 		}
 		says := func(want string) {
 			testdb.WaitFor(t, "status to say "+want, func() bool {
-				problems := slices.DeleteFunc(must(ops.Status(t.Context())).Problems(time.Hour), func(p string) bool { return !strings.Contains(p, "rebuild") })
+				var problems []string
+				for _, p := range must(ops.Status(t.Context())).Problems(time.Hour) {
+					if p.Kind == admin.RebuildProblem {
+						problems = append(problems, p.Text)
+					}
+				}
 				return strings.Join(problems, "; ") == want
 			})
 		}

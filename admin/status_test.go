@@ -20,7 +20,7 @@ import (
 func TestADeadRelayShowsItsBacklog(t *testing.T) {
 	eachWorld(t, func(t *testing.T, w *world) {
 		testdb.Append(t, w.log, order("1"), event("a", ""))
-		assert.Contains(t, w.status().Problems(time.Hour), "database shop has messages, and no route has ever run")
+		assert.Contains(t, w.status().Problems(time.Hour), admin.Problem{Kind: admin.DeliveryProblem, Text: "database shop has messages, and no route has ever run"})
 		require.NoError(t, w.drain(relay.Route{Name: "all", Sink: accept}))
 		require.NoError(t, w.drain(relay.Route{Name: "zeta", Sink: accept, Streams: outbox.Selection{Tenants: []string{"zeta"}}}))
 		assert.Equal(t, &admin.Lag{}, w.status().Routes[0].Lag)
@@ -36,7 +36,9 @@ func TestADeadRelayShowsItsBacklog(t *testing.T) {
 		assert.GreaterOrEqual(t, all.Lag.Seconds, 3600.0)
 		assert.EqualValues(t, 1, zeta.Lag.Messages)
 		assert.Less(t, zeta.Lag.Seconds, 3600.0)
-		assert.Subset(t, status.Problems(time.Hour-time.Second), []string{"route:all is stopped: no process runs it", "route:all is more than 59m59s behind"})
+		assert.Subset(t, status.Problems(time.Hour-time.Second), []admin.Problem{
+			{Kind: admin.DeliveryProblem, Text: "route:all is stopped: no process runs it"},
+			{Kind: admin.DeliveryProblem, Text: "route:all is more than 59m59s behind"}})
 	})
 }
 

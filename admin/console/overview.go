@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -43,6 +42,8 @@ type snapshot struct {
 }
 
 type problem struct{ Text, Link string }
+
+var problemPages = map[admin.ProblemKind]string{admin.HeldProblem: "dead", admin.GapProblem: "gaps", admin.RebuildProblem: "rebuilds"}
 
 type ownerRow struct {
 	admin.Progress
@@ -102,19 +103,11 @@ func summarize(status admin.Status, err error) snapshot {
 			s.Lag = *o.Lag
 		}
 	}
-	texts := status.Problems(attentionAge)
-	if err != nil && !slices.ContainsFunc(status.Logs, func(log admin.Log) bool { return log.Error != "" }) {
-		texts = append(texts, err.Error())
+	for _, p := range status.Problems(attentionAge) {
+		s.Problems = append(s.Problems, problem{p.Text, problemPages[p.Kind]})
 	}
-	for _, text := range texts {
-		p := problem{Text: text}
-		for phrase, page := range map[string]string{" has dead letters": "dead", " has held messages": "dead", " has had a gap": "gaps",
-			" needs a rebuild": "rebuilds", " cannot finish its rebuild": "rebuilds"} {
-			if strings.Contains(text, phrase) {
-				p.Link = page
-			}
-		}
-		s.Problems = append(s.Problems, p)
+	if err != nil && !slices.ContainsFunc(status.Logs, func(log admin.Log) bool { return log.Error != "" }) {
+		s.Problems = append(s.Problems, problem{Text: err.Error()})
 	}
 	return s
 }

@@ -22,7 +22,7 @@ func TestFindingAndFixing(t *testing.T) {
 	eachWorld(t, func(t *testing.T, w *world) {
 		w.plant()
 		v := w.operator(console.Config{})
-		assert.Contains(t, v.get("").text(), "consumer:billing has dead letters: 3")
+		assert.Equal(t, []string{"dead"}, v.get("").find(`consumer:billing has dead letters: 3</span><a href="([^"]+)"`))
 		assert.Contains(t, v.get("search?q=+d3+").text(), "consumer:billing dead no such currency")
 		assert.Contains(t, v.get("search?q=acme/order/4").text(), "billing is missing version 2")
 		dead := v.get("dead")

@@ -46,13 +46,13 @@ follows is in --db or an --also-db.`,
 	return cmd
 }
 
-func printStatus(a *app, cmd *cobra.Command, status admin.Status, usage map[string]archive.Usage, problems []string) error {
+func printStatus(a *app, cmd *cobra.Command, status admin.Status, usage map[string]archive.Usage, problems []admin.Problem) error {
 	out := cmd.OutOrStdout()
 	if a.json {
 		return cli.PrintJSON(out, struct {
 			admin.Status
 			Usage    map[string]archive.Usage `json:"usage"`
-			Problems []string                 `json:"problems"`
+			Problems []admin.Problem          `json:"problems"`
 		}{status, usage, problems})
 	}
 	logs := cli.NewTable(out, "LOG", "HEAD", "LAST APPEND", "SIZE", "LARGEST", "PRUNED TO", "RETENTION WAITS FOR")
@@ -96,7 +96,7 @@ func printStatus(a *app, cmd *cobra.Command, status admin.Status, usage map[stri
 		fmt.Fprintln(out, "\nNeeds attention:")
 	}
 	for _, problem := range problems {
-		fmt.Fprintln(out, "  "+cli.Text(cli.Redact(problem)))
+		fmt.Fprintln(out, "  "+cli.Text(cli.Redact(problem.Text)))
 	}
 	return errors.Join(errs...)
 }
