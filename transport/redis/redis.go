@@ -44,6 +44,7 @@ func parseURL(url string) (*server, error) {
 		options: redis.Options{
 			Addr: u.Hosts[0], DB: int(database), Username: u.User.Username(), Password: password,
 			Protocol: 2, MaxRetries: -1, DialerRetries: 1, // the relay and the source do the retrying, and know when to stop
+			ReadTimeout: -1, WriteTimeout: -1,
 		},
 		tls: u.TLS(u.Scheme == "rediss"), claimAfter: cmp.Or(u.Duration("claim_after"), 15*time.Second),
 	}
@@ -54,10 +55,33 @@ type client struct{ *redis.Client }
 
 func (c client) Close() { _ = c.Client.Close() }
 
-// connect returns a client whose calls have the given time limit, or none for -1.
-func (s *server) connect(life context.Context, timeout time.Duration) client {
+// connect returns a client whose calls fail when life ends or, if silence is
+// set, when the server has sent nothing for that long.
+func (s *server) connect(life context.Context, silence time.Duration) client {
 	options := s.options
-	options.ReadTimeout, options.WriteTimeout = timeout, timeout
-	options.Dialer = func(_ context.Context, _, address string) (net.Conn, error) { return broker.Dial(life, address, s.tls) }
+	options.Dialer = func(_ context.Context, _, address string) (net.Conn, error) {
+		conn, err := broker.Dial(life, address, s.tls)
+		if err == nil && silence > 0 {
+			conn = patientConn{conn, silence}
+		}
+		return conn, err
+	}
 	return client{redis.NewClient(&options)}
+}
+
+// A patientConn limits each read and write. With a limit on a whole call, a reply
+// too large for a slow link would fail every time.
+type patientConn struct {
+	net.Conn
+	silence time.Duration
+}
+
+func (c patientConn) Read(p []byte) (int, error) {
+	_ = c.SetReadDeadline(time.Now().Add(c.silence)) // fails only once closed, as the read then does
+	return c.Conn.Read(p)
+}
+
+func (c patientConn) Write(p []byte) (int, error) {
+	_ = c.SetWriteDeadline(time.Now().Add(c.silence))
+	return c.Conn.Write(p)
 }

@@ -23,7 +23,7 @@ func NewSink(url string) (*Sink, error) {
 	if err != nil {
 		return nil, fmt.Errorf("redis: %w", err)
 	}
-	return &Sink{link: broker.NewLink(func(life context.Context) (client, error) { return server.connect(life, -1), nil })}, nil
+	return &Sink{link: broker.NewLink(func(life context.Context) (client, error) { return server.connect(life, 0), nil })}, nil
 }
 
 // Publish implements [outbox.Sink].

@@ -143,7 +143,10 @@ func (m *member) deliverBatch(ctx context.Context, sink outbox.Sink) error {
 	}
 	accepted := m.entries[:len(batch)]
 	m.messages, m.entries = m.messages[len(batch):], m.entries[len(batch):]
-	return m.tell(accepted, func(topic string, ids []any) []any { return append([]any{"XACK", topic, m.Group}, ids...) })
+	if err := m.tell(accepted, func(topic string, ids []any) []any { return append([]any{"XACK", topic, m.Group}, ids...) }); err != nil {
+		return err
+	}
+	return m.setIdle(0) // the rest have aged meanwhile
 }
 
 // setIdle sets how long the member's entries count as having been left alone.
