@@ -28,6 +28,7 @@ func benchReports(l *lab) {
 			{"tickets/7", reportAnswer.fields, 11, atMost(3)},
 			{"tickets", reportAnswer.tickets, 100, atMost(3)},
 			{"tickets?status=open", reportAnswer.tickets, 100, atMost(3)},
+			{"tickets?priority=urgent", reportAnswer.tickets, 100, atMost(3)},
 			{"tickets?assignee=agent-0", reportAnswer.tickets, 100, atMost(3)},
 			{"statuses", reportAnswer.fields, 2, atMost(15)},
 			{"assignees", reportAnswer.fields, 21, atMost(15)},
@@ -56,7 +57,7 @@ func (l *lab) reportsAPI(dialect outbox.Dialect, tickets int) *httptest.Server {
 		INSERT INTO ticket_summaries (tenant, ticket_id, subject, priority, status, assignee, opened_at, updated_at, last_event_id, version)
 		SELECT 'acme', CAST(i AS text), 'The printer is offline', 'low', CASE WHEN i <= 100 THEN 'open' ELSE 'closed' END,
 			'agent-' || CASE WHEN i <= 100 THEN 0 ELSE 1 + i % 20 END, $2, $2, '', 1 FROM n`, tickets, time.Now().UTC())
-	l.exec(store, `UPDATE ticket_summaries SET opened_at = $1 WHERE status = 'open'`, time.Now().UTC().AddDate(-1, 0, 0))
+	l.exec(store, `UPDATE ticket_summaries SET opened_at = $1, priority = 'urgent' WHERE status = 'open'`, time.Now().UTC().AddDate(-1, 0, 0))
 	l.settle(store)
 	api := httptest.NewServer(reporting.NewHandler(reports, "acme", slog.Default()))
 	l.cleanup(api.Close)

@@ -26,6 +26,7 @@ var summaries = consumer.StreamTable[Summary]("ticket_summaries", StreamType).
 	OpensWith(opened{}.EventType(), baseline{}.EventType()).
 	WithIndex("tenant", "opened_at", "ticket_id").
 	WithIndex("tenant", "status", "opened_at", "ticket_id").
+	WithIndex("tenant", "priority", "opened_at", "ticket_id").
 	WithIndex("tenant", "assignee", "opened_at", "ticket_id")
 
 var summaryHandlers = []consumer.Handler{
