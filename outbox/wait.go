@@ -11,13 +11,14 @@ const (
 	// askAfter is the shortest sleep that is worth asking for notifications. A
 	// busy log is never quiet so long, and so its writers pay for none.
 	askAfter = 10 * time.Millisecond
-	// busyAfter is how many reads in a row must find messages to end the notifications.
-	busyAfter = 4
+	// busyAfter is how many messages must follow a first batch, with no empty read
+	// between, to end the notifications. Until then they slow the writers.
+	busyAfter = 3
 )
 
 type idleState struct {
 	lastCount  int
-	streak     int // reads in a row that found messages
+	streak     int // messages since the first batch after an empty one
 	full       bool
 	sleep      time.Duration
 	askedUntil time.Time
@@ -25,12 +26,14 @@ type idleState struct {
 }
 
 func (s *idleState) observe(batch Batch) {
+	if s.lastCount > 0 {
+		s.streak += len(batch.Messages)
+	}
 	s.lastCount, s.full = len(batch.Messages), batch.Full
 	if s.lastCount == 0 {
 		s.streak = 0
 		return
 	}
-	s.streak++
 	s.sleep = min(time.Duration(s.lastCount)*time.Millisecond, maxLinger)
 }
 

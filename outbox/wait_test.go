@@ -71,6 +71,25 @@ func testWakeUp(t *testing.T, store *outbox.Store) {
 	testdb.WaitFor(t, "the listener to close", func() bool { return listeners(t, store) == 0 })
 }
 
+func TestABurstEndsTheNotificationsAtItsSecondRead(t *testing.T) {
+	store := testdb.Open(t, testdb.PostgresURL(t))
+	reader := newReader(t, store, outbox.Cursor{}, outbox.ReaderConfig{PollInterval: time.Hour})
+	fallAsleep(t, reader)
+	woke := make(chan error, 1)
+	go func() { woke <- reader.Wait(t.Context()) }()
+	testdb.WaitFor(t, "the reader to ask", func() bool { return wantsNotice(t, store) })
+	testdb.WaitFor(t, "LISTEN", func() bool { return listeners(t, store) == 1 })
+	for _, stillWanted := range []bool{true, false} {
+		testdb.Append(t, store, order(1), many(10, named("t"))...)
+		if stillWanted {
+			require.NoError(t, <-woke)
+		}
+		require.Len(t, next(t, reader).Messages, 10)
+		require.NoError(t, reader.Wait(t.Context()))
+		require.Equal(t, stillWanted, wantsNotice(t, store))
+	}
+}
+
 func TestAnAppendNotifiesOnlyBeforeTheDeadline(t *testing.T) {
 	url := testdb.PostgresURL(t)
 	store := testdb.Open(t, url)
