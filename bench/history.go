@@ -126,14 +126,15 @@ func benchSnapshot(l *lab) {
 			l.appendTo(store, stream, 10)
 			return func() float64 {
 				return rate(func() int {
-					for range l.size(1000) {
+					const loads = 100
+					for range loads {
 						expect("events folded", get(tallies.Load(l.ctx, s.Tenant, s.ID)).State.Events, events+10)
 					}
-					return l.size(1000)
+					return loads
 				})
 			}
 		}
 		l.report(on(dialect, "Load an aggregate of "+number(float64(l.size(100_000)))+" events")+" [of 100]", "/s", atLeast(0.8),
-			l.medians(load(0, l.size(100_000)), load(1, 100))...)
+			l.mediansOf(10*l.runs, load(0, l.size(100_000)), load(1, 100))...)
 	}
 }

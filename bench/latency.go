@@ -11,7 +11,7 @@ import (
 func benchLatency(l *lab) {
 	l.newStore(outbox.Postgres) // the server outlives the runs
 	count := max(l.size(200), 5)
-	afterCommit := map[string][]float64{}
+	writing, afterCommit := map[string][]float64{}, map[string][]float64{}
 	measure := func(name string, dialect outbox.Dialect, start func(*outbox.Store, *checker) appender) func() float64 {
 		return func() float64 {
 			store := l.shop(dialect)
@@ -28,6 +28,7 @@ func benchLatency(l *lab) {
 			delays := make([]float64, count)
 			for n := range delays {
 				delays[n] = milliseconds(arrived[n].Sub(began[n]))
+				writing[name] = append(writing[name], milliseconds(committed[n].Sub(began[n])))
 				afterCommit[name] = append(afterCommit[name], milliseconds(arrived[n].Sub(committed[n])))
 			}
 			return quantile(delays, 0.5)
@@ -46,7 +47,10 @@ func benchLatency(l *lab) {
 	m := l.medians(measure("ours", outbox.Postgres, ours), measure("tuned", outbox.Postgres, theirs(tunedRelay)),
 		measure("untuned", outbox.Postgres, theirs(untuned)), measure("embedded", outbox.SQLite, ours))
 	l.report("Write to sink at 40/s, median", " ms", atMost(0.25), m[:3]...)
-	l.report("Of which after the commit", " ms", target{},
-		quantile(afterCommit["ours"], 0.5), quantile(afterCommit["tuned"], 0.5), quantile(afterCommit["untuned"], 0.5))
+	reportPart := func(part string, times map[string][]float64) {
+		l.report("Of which "+part, " ms", target{}, quantile(times["ours"], 0.5), quantile(times["tuned"], 0.5), quantile(times["untuned"], 0.5))
+	}
+	reportPart("the writing transaction", writing)
+	reportPart("after the commit", afterCommit)
 	l.report("Write to sink at 40/s, median, SQLite", " ms", target{}, m[3])
 }
