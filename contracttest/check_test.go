@@ -17,8 +17,10 @@ import (
 
 	"github.com/postrider/postrider/consumer"
 	"github.com/postrider/postrider/contracttest"
+	"github.com/postrider/postrider/internal/testdb"
 	"github.com/postrider/postrider/internal/testfail"
 	"github.com/postrider/postrider/outbox"
+	"github.com/postrider/postrider/outbox/archive"
 	"github.com/postrider/postrider/outbox/protobuf"
 )
 
@@ -44,6 +46,19 @@ func everyDirection(t *testing.T, needs contracttest.Requirements, messages []ou
 			fails(t, check, "billing", want)
 		}
 	}
+}
+
+func TestContractATombstoneNeedsNoHandler(t *testing.T) {
+	store := contracttest.NewStore(t)
+	messages := contracttest.Capture(t, store, func() error {
+		testdb.Append(t, store, order("7"), paid{"card"})
+		testdb.Append(t, store, order("8"), paid{"cash"})
+		_, err := archive.EraseStreams(t.Context(), store, []outbox.Stream{order("7")}, archive.EraseConfig{})
+		return err
+	})
+	contracttest.Expect(t, messages, "order.paid", "order.paid", outbox.TombstoneType)
+	needs := contracttest.Requirements{Consumer: "billing", Topics: []string{"order"}, Handlers: []consumer.Handler{handle[paid]()}}
+	everyDirection(t, needs, messages, "")
 }
 
 func TestContractRulesAgreeInEveryDirection(t *testing.T) {

@@ -34,6 +34,7 @@ type sample struct {
 	Key           string            `json:"key,omitempty"`
 	Headers       map[string]string `json:"headers,omitempty"`
 	Baseline      bool              `json:"baseline,omitzero"`
+	Erased        bool              `json:"erased,omitzero"`
 	Payload       jsontext.Value    `json:"payload,omitzero"`
 	PayloadBase64 []byte            `json:"payload_base64,omitzero"`
 	Protobuf      bind.Schema       `json:"protobuf,omitempty"`
@@ -52,7 +53,7 @@ func schemaOf(m outbox.Message) (schema bind.Schema) {
 
 func newSample(m outbox.Message) *sample {
 	s := &sample{Type: m.Type, Topic: m.Topic, ContentType: m.ContentType, ID: m.ID, Stream: m.Stream, Version: m.Version,
-		OccurredAt: m.OccurredAt, Key: m.Key, Headers: m.Headers, Baseline: m.Baseline, Protobuf: schemaOf(m)}
+		OccurredAt: m.OccurredAt, Key: m.Key, Headers: m.Headers, Baseline: m.Baseline, Erased: m.Erased, Protobuf: schemaOf(m)}
 	if bind.IsJSON(m.ContentType) && jsontext.Value(m.Payload).IsValid() {
 		s.Payload = m.Payload
 	} else {
@@ -63,7 +64,7 @@ func newSample(m outbox.Message) *sample {
 
 func (s *sample) message() outbox.Message {
 	m := outbox.Message{Type: s.Type, Topic: s.Topic, ContentType: s.ContentType, ID: s.ID, Stream: s.Stream, Version: s.Version,
-		OccurredAt: s.OccurredAt.UTC(), Key: s.Key, Headers: s.Headers, Baseline: s.Baseline, Payload: s.PayloadBase64, Imported: s.Old}
+		OccurredAt: s.OccurredAt.UTC(), Key: s.Key, Headers: s.Headers, Baseline: s.Baseline, Erased: s.Erased, Payload: s.PayloadBase64, Imported: s.Old}
 	if s.Payload != nil && s.Payload.Compact() == nil {
 		m.Payload = s.Payload
 	}
@@ -82,6 +83,9 @@ func (s *sample) format() format {
 	f.add("the content type", strconv.Quote(s.ContentType))
 	if s.Baseline {
 		f.add("the baseline mark", "set")
+	}
+	if s.Erased {
+		f.add("the erased mark", "set")
 	}
 	if s.Key != "" {
 		f.add("the partition key", "set")
