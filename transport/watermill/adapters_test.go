@@ -21,7 +21,10 @@ import (
 	"github.com/postrider/postrider/transport/watermill"
 )
 
-func TestMain(m *testing.M) { testdb.Main(m) }
+func TestMain(m *testing.M) {
+	testdb.ExamplesNeed(testdb.Program("initdb"))
+	testdb.Main(m)
+}
 
 type publisherFunc func(topic string, messages ...*message.Message) error
 

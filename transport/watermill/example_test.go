@@ -10,6 +10,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/ThreeDotsLabs/watermill/pubsub/gochannel"
 
+	"github.com/postrider/postrider/internal/testdb"
 	"github.com/postrider/postrider/outbox"
 	"github.com/postrider/postrider/transport/watermill"
 )
@@ -22,9 +23,7 @@ func Example() {
 	sink := watermill.NewSink(pubSub) // for a relay.Route
 	defer sink.Close()
 	source, err := watermill.NewSource(pubSub, watermill.SourceConfig{Topics: []string{"ticket"}})
-	if err != nil {
-		log.Fatal(err)
-	}
+	check(err)
 
 	sink.Publish(ctx, []outbox.Message{{ID: "e1", Stream: outbox.Stream{Tenant: "acme", Type: "ticket", ID: "7"},
 		Version: 1, Type: "ticket.opened.v1", Topic: "ticket", Payload: []byte(`{}`)}})
@@ -37,26 +36,43 @@ func Example() {
 }
 
 func ExampleNewLogSchema() {
-	var db *sql.DB // the service's pool
-	var tx *sql.Tx // the business transaction
+	ctx := context.Background()
+	server, err := testdb.StartServer()
+	check(err)
+	defer server.Close()
+	db, err := sql.Open("postgres", server.URL("postgres")) // the service's pool
+	check(err)
+	defer db.Close()
+	tx, err := db.BeginTx(ctx, nil) // the business transaction
+	check(err)
+	defer tx.Rollback()
 
 	store, err := outbox.NewPostgres(db, outbox.Config{})
-	if err != nil {
-		log.Fatal(err)
-	}
+	check(err)
 	schema, err := watermill.NewLogSchema(store, watermill.LogConfig{Key: watermill.KeyFromMetadata("customer_id")})
-	if err != nil {
-		log.Fatal(err)
-	}
+	check(err)
 
 	// As before, but for the adapter, which was watermillsql.DefaultPostgreSQLSchema{}.
 	publisher, err := watermillsql.NewPublisher(tx, watermillsql.PublisherConfig{SchemaAdapter: schema}, nil)
-	if err != nil {
-		log.Fatal(err)
-	}
+	check(err)
+	check(store.Migrate(ctx))
+
 	placed := message.NewMessage("0b0c9a52-5f0e-4d0b-9a57-2f6a1c1d7e11", []byte(`{"order":"17"}`))
 	placed.Metadata.Set("customer_id", "7")
-	if err := publisher.Publish("orders", placed); err != nil {
-		log.Fatal(err)
+	check(publisher.Publish("orders", placed))
+	check(tx.Commit())
+
+	reader := store.NewReader(outbox.Cursor{}, outbox.ReaderConfig{})
+	defer reader.Close()
+	batch, err := reader.Next(ctx)
+	check(err)
+	m := batch.Messages[0]
+	fmt.Println(m.Stream, m.Version, string(m.Payload))
+	// Output: /orders/7 1 {"order":"17"}
+}
+
+func check(err error) {
+	if err != nil {
+		log.Panic(err)
 	}
 }

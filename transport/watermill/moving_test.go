@@ -3,6 +3,8 @@ package watermill_test
 import (
 	"context"
 	"fmt"
+	"os"
+	"regexp"
 	"testing"
 	"time"
 
@@ -48,10 +50,6 @@ func route(t *testing.T, topic string, handler message.NoPublishHandlerFunc) mes
 	return pubSub
 }
 
-// backlogOfTheForwarder is the query that docs/watermill.md gives.
-const backlogOfTheForwarder = `SELECT count(*) FROM watermill_forwarder_topic m, watermill_offsets_forwarder_topic o
-	WHERE (m.transaction_id, m."offset") > (o.last_processed_transaction_id, o.offset_acked)`
-
 func TestCutOverFromTheForwarder(t *testing.T) {
 	store := testdb.Open(t, testdb.PostgresURL(t))
 	handled := make(chan *message.Message, 10)
@@ -66,30 +64,28 @@ func TestCutOverFromTheForwarder(t *testing.T) {
 			require.NoError(t, forwarder.NewPublisher(publisher, forwarder.PublisherConfig{}).Publish("orders", sent[len(sent)-1]))
 		}
 	}
+	manual, err := os.ReadFile("../../docs/watermill.md")
+	require.NoError(t, err)
+	query := string(regexp.MustCompile("```sql([^`]*)").FindSubmatch(manual)[1])
 	backlog := func() (n int) {
-		require.NoError(t, store.DB().QueryRowContext(t.Context(), backlogOfTheForwarder).Scan(&n))
+		require.NoError(t, store.DB().QueryRowContext(t.Context(), query).Scan(&n))
 		return n
 	}
 
 	subscriber, err := watermillsql.NewSubscriber(store.DB(), watermillsql.SubscriberConfig{PollInterval: 10 * time.Millisecond,
 		SchemaAdapter: watermillsql.DefaultPostgreSQLSchema{}, OffsetsAdapter: watermillsql.DefaultPostgreSQLOffsetsAdapter{}, InitializeSchema: true}, quiet)
 	require.NoError(t, err)
-	startForwarder := func() (stop func()) {
-		f, err := forwarder.NewForwarder(keepOpen{subscriber}, broker, quiet, forwarder.Config{})
-		require.NoError(t, err)
-		stop = testdb.Background(t, f.Run)
-		<-f.Running()
-		return stop
-	}
-	startForwarder()()
+	require.NoError(t, subscriber.SubscribeInitialize("forwarder_topic"))
 	oldPublisher, err := watermillsql.NewPublisher(store.DB(), watermillsql.PublisherConfig{SchemaAdapter: watermillsql.DefaultPostgreSQLSchema{}}, quiet)
 	require.NoError(t, err)
 	publish(oldPublisher)
 
-	// The service changes over while the forwarder is behind.
+	// The service changes over before the forwarder has recorded any offset.
 	publish(logPublisher(t, store, store.DB()))
 	require.Equal(t, 3, backlog())
-	stopForwarder := startForwarder()
+	f, err := forwarder.NewForwarder(subscriber, broker, quiet, forwarder.Config{})
+	require.NoError(t, err)
+	stopForwarder := testdb.Background(t, f.Run)
 	testdb.WaitFor(t, "the forwarder to catch up", func() bool { return backlog() == 0 })
 	stopForwarder()
 	drain(t, store, watermill.NewSink(broker))
@@ -101,11 +97,6 @@ func TestCutOverFromTheForwarder(t *testing.T) {
 		assert.Subset(t, got.Metadata, want.Metadata)
 	}
 }
-
-// keepOpen lets a subscriber outlive the Router that would close it.
-type keepOpen struct{ message.Subscriber }
-
-func (keepOpen) Close() error { return nil }
 
 func TestAKeyKeepsItsKafkaPartition(t *testing.T) {
 	server, store := testbroker.Get(t, testbroker.Kafka), testdb.Open(t, testdb.PostgresURL(t))
