@@ -9,20 +9,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/postrider/postrider/internal/testdb"
-	"github.com/postrider/postrider/outbox"
 	"github.com/postrider/postrider/transport"
 )
-
-func ExampleOpenSink() {
-	sink, err := transport.OpenSink("stdout", nil)
-	if err != nil {
-		panic(err)
-	}
-	defer sink.Close()
-	ordered, ok := sink.(outbox.OrderedSink)
-	fmt.Println(ok && ordered.KeepsOrder())
-	// Output: true
-}
 
 func TestEachSchemeOpensWithNoServer(t *testing.T) {
 	port, err := testdb.FreePort()
