@@ -16,7 +16,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/postrider/postrider/internal/cli"
-	"github.com/postrider/postrider/outbox"
+	"github.com/postrider/postrider/outbox/archive"
 	"github.com/postrider/postrider/relay"
 	"github.com/postrider/postrider/transport"
 )
@@ -59,7 +59,7 @@ func (s *routeSettings) specs() ([]routeSpec, error) {
 	case len(s.list) == 0:
 		one.Name = cmp.Or(one.Name, "default")
 		return []routeSpec{one}, nil
-	case one.To != "" || one.StartAtEnd || one.CrossPruned || len(one.Tenants)+len(one.StreamTypes)+len(one.Topics) > 0:
+	case one.To != "" || one.StartAtEnd || one.CrossPruned || one.Tenants != nil || one.StreamTypes != nil || len(one.Topics) > 0:
 		return nil, errors.New("with routes, put to, tenants, stream-types, topics, start-at-end and cross-pruned inside each route")
 	case one.Name == "":
 		return s.list, nil
@@ -90,10 +90,15 @@ func (s *routeSettings) open() ([]relay.Route, error) {
 }
 
 func (spec routeSpec) open() (route relay.Route, err error) {
-	route = relay.Route{Name: spec.Name, StartAtEnd: spec.StartAtEnd, CrossPruned: spec.CrossPruned,
-		Streams: outbox.Selection{Tenants: trimEach(spec.Tenants), StreamTypes: trimEach(spec.StreamTypes)}}
+	route = relay.Route{Name: spec.Name, StartAtEnd: spec.StartAtEnd, CrossPruned: spec.CrossPruned}
 	if spec.Name == "" {
 		return route, errors.New("it has no name")
+	}
+	if route.Streams.Tenants, err = selected(spec.Tenants); err != nil {
+		return route, fmt.Errorf("tenants: %w", err)
+	}
+	if route.Streams.StreamTypes, err = selected(spec.StreamTypes); err != nil {
+		return route, fmt.Errorf("stream-types: %w", err)
 	}
 	if route.Topic, err = topicMapping(spec.Topics); err != nil {
 		return route, fmt.Errorf("topics: %w", err)
@@ -108,12 +113,22 @@ func (spec routeSpec) open() (route relay.Route, err error) {
 	return route, nil
 }
 
-// trimEach keeps "a, b" from selecting a tenant " b", and so losing b's messages.
-func trimEach(values []string) []string {
-	for i, value := range values {
-		values[i] = strings.TrimSpace(value)
+// selected reads one list of a selection. Taken literally, " b", "*" and "${B}"
+// would match nothing, and the cursor would pass over what they stand for.
+func selected(written []string) (names []string, err error) {
+	if written != nil && len(written) == 0 {
+		return nil, errors.New("the list is empty; to forward all, leave it out or give *")
 	}
-	return values
+	for _, name := range written {
+		if name, err = expandVariables(name); err != nil {
+			return nil, err
+		}
+		names = append(names, strings.TrimSpace(name))
+	}
+	if slices.Contains(names, archive.All) {
+		return nil, nil
+	}
+	return names, nil
 }
 
 // closeSinks does not wait long for a broker that has gone silent.

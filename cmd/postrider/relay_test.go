@@ -110,6 +110,27 @@ relay:
 	assert.Regexp(t, `route:new +destination +ok`, succeed(t, "doctor"))
 }
 
+func TestARouteSelectsWhatItsOperatorMeant(t *testing.T) {
+	db := testdb.SQLiteURL(t)
+	store := testdb.Open(t, db)
+	testdb.Append(t, store, order("1"), event("a"))
+	testdb.Append(t, store, outbox.Stream{Tenant: "zeta", Type: "user", ID: "1"}, event("b"))
+	t.Setenv("CUSTOMER", "zeta")
+	for name, c := range map[string]struct {
+		flag string
+		sent int
+	}{"tenants": {"--tenants=*", 2}, "types": {"--stream-types=order, *", 2}, "variable": {"--tenants=${CUSTOMER}", 1}} {
+		p := start(t, "relay", "--db", db, "--to=stdout", "--drain", "--name", name, c.flag)
+		require.Zero(t, p.wait())
+		assert.Len(t, p.sent(), c.sent, c.flag)
+	}
+	for _, text := range []string{"{to: stdout, tenants: []}", "{to: stdout, tenants: }", "{routes: [{name: a, to: stdout, tenants: }]}"} {
+		r := run(t, "relay", "--db", db, "--drain", "--config", writeFile(t, "a.yaml", "relay: "+text))
+		assert.Equal(t, cli.ExitUsage, r.status, text)
+		assert.Contains(t, r.stderr, "tenants: the list is empty")
+	}
+}
+
 func TestBadRelaySettingsAreNamed(t *testing.T) {
 	t.Setenv("POSTRIDER_DB", testdb.SQLiteURL(t))
 	succeed(t, "migrate")
@@ -123,6 +144,9 @@ func TestBadRelaySettingsAreNamed(t *testing.T) {
 		"--to=stdout|--topics=order.*=x":                          `FROM is a topic or * alone`,
 		"--to=stdout|--topics=*={tennant}":                        "{tennant} in",
 		"--to=stdout|--topics=a=b,a=c":                            `two rules for "a"`,
+		"--to=stdout|--tenants=":                                  "tenants: the list is empty",
+		"--to=stdout|--stream-types=${ABSENT}":                    "stream-types: the variable ABSENT is not set",
+		"--routes=[{name: a, to: stdout}]|--tenants=":             "inside each route",
 		"--to=stdout|--name=a b":                                  `"a b" must be`,
 		"--to=stdout|--listen=nowhere":                            "listen",
 		"--to=stdout|--archive-grants=[{token: hunter2}]":         "archive-grants needs listen",

@@ -124,7 +124,7 @@ func TestBadSettingsStopStartUpAndAreNamed(t *testing.T) {
 		"erase: {lease: 5s}":                `unknown key "erase.lease"; did you mean lease or serve.lease?`,
 		"serve: 5":                          `unknown key "serve"`,
 		"help: true":                        `unknown key "help"`,
-		"lease: 5":                          `lease: "5" is not a duration with a unit`,
+		"lease: 5":                          `lease: "5" is not a duration: give a whole number and a unit`,
 		"lease: -5s":                        `lease: -5s is negative`,
 		"batch-size: 1.5":                   `batch-size: "1.5" is not a valid int`,
 		"batch-size: 1\nbatch_size: 2":      `"batch-size" is given twice`,
@@ -144,6 +144,7 @@ func TestBadSettingsStopStartUpAndAreNamed(t *testing.T) {
 		assert.NotContains(t, r.stderr, "hunter2")
 	}
 	assert.Contains(t, run(t, "serve", file(t, "a.toml", "db = 'a'\nto = stdout")).stderr, "a.toml: line 2")
+	assert.Contains(t, run(t, "serve", file(t, "a.json", "{\n\"db\": \"a\",\n}")).stderr, "a.json: line 3")
 	assert.Contains(t, run(t, "serve", file(t, "a.ini", "")).stderr, "must end in .yaml")
 	assert.Contains(t, run(t, "serve", "--config=absent.yaml").stderr, "absent.yaml: no such file")
 

@@ -3,6 +3,7 @@ package cli
 import (
 	"errors"
 	"fmt"
+	"reflect"
 	"slices"
 	"strings"
 
@@ -92,6 +93,13 @@ func decode(value, target any) error {
 	}
 	decoder, err := mapstructure.NewDecoder(&mapstructure.DecoderConfig{
 		Result: target, TagName: "json", ErrorUnused: true,
+		// A list whose entries are all gone or commented out is empty, not unset.
+		DecodeNil: true, DecodeHook: func(from, _ reflect.Value) (any, error) {
+			if from.Kind() == reflect.Slice && from.IsNil() {
+				return []any{}, nil
+			}
+			return from.Interface(), nil
+		},
 		MatchName: func(key, field string) bool { return strings.EqualFold(strings.ReplaceAll(key, "_", "-"), field) },
 	})
 	if err == nil {

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/json"
 	"errors"
@@ -108,17 +109,21 @@ func readFile(path string) (map[string]any, error) {
 	if !slices.Contains(configFormats, format) {
 		return nil, errors.New("the name of a configuration file must end in .yaml, .yml, .toml or .json")
 	}
-	file, err := os.Open(path)
+	text, err := os.ReadFile(path)
 	if err != nil {
 		return nil, errors.Unwrap(err) // the caller names the path
 	}
-	defer file.Close()
+	if text, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), text); err != nil {
+		return nil, err
+	}
 	v := viper.New()
 	v.SetConfigType(format)
-	if err := v.ReadConfig(transform.NewReader(file, unicode.BOMOverride(transform.Nop))); err != nil {
+	if err := v.ReadConfig(bytes.NewReader(text)); err != nil {
 		if syntax, ok := errors.AsType[*toml.DecodeError](err); ok {
 			line, _ := syntax.Position()
 			return nil, fmt.Errorf("line %d: %w", line, syntax)
+		} else if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
+			return nil, fmt.Errorf("line %d: %w", 1+bytes.Count(text[:syntax.Offset], []byte("\n")), syntax)
 		}
 		return nil, err
 	}
@@ -135,9 +140,14 @@ func readFile(path string) (map[string]any, error) {
 
 func load(flag *pflag.Flag, keys []string, file map[string]any, path string) error {
 	origin, value := "--"+flag.Name, any(nil)
+	_, isList := flag.Value.(pflag.SliceValue)
 	for _, key := range slices.Backward(keys) {
-		if file[key] != nil && !flag.Changed {
-			origin, value = path+": "+key, file[key]
+		written, present := file[key]
+		if present && written == nil && isList {
+			written = []any{}
+		}
+		if written != nil && !flag.Changed {
+			origin, value = path+": "+key, written
 		}
 	}
 	for _, key := range slices.Backward(keys) {
@@ -206,7 +216,7 @@ func explain(err error, kind, text string) error {
 	if _, ok := errors.AsType[*strconv.NumError](err); ok {
 		return fmt.Errorf("%q is not a valid %s", text, kind)
 	} else if err != nil && kind == "duration" {
-		return fmt.Errorf("%q is not a duration with a unit, such as 500ms, 5s or 24h", text)
+		return fmt.Errorf("%q is not a duration: give a whole number and a unit, such as 500ms, 5s or 24h", text)
 	}
 	return err
 }
