@@ -25,7 +25,10 @@ func TestHistoryIsExportedImportedPrunedAndErased(t *testing.T) {
 		exported := succeed(t, "export", "--db", from)
 		require.Equal(t, 3, strings.Count(exported, "\n"))
 		require.Equal(t, 1, strings.Count(succeed(t, "export", "--db", from, "acme/order/2"), "\n"))
-		require.Empty(t, succeed(t, "export", "--db", from, "--tenant", "globex"))
+		for _, typo := range [][]string{{"--tenant", "globex"}, {"--stream-type", "orders"}, {"acme/order/2", "acme/order/9"}} {
+			require.Equal(t, cli.ExitNotFound, run(t, append([]string{"export", "--db", from}, typo...)...).status, typo)
+		}
+		require.Empty(t, succeed(t, "export", "--db", to))
 
 		bad := run(t, "import", "--db", to, writeFile(t, "bad.jsonl", exported+"{\n"))
 		require.Equal(t, cli.ExitFailed, bad.status)
@@ -36,8 +39,11 @@ func TestHistoryIsExportedImportedPrunedAndErased(t *testing.T) {
 
 		_, err := sqldb.Of(store).Exec(t.Context(), `UPDATE postrider.messages SET stored_at = 0`)
 		require.NoError(t, err)
-		require.Contains(t, succeed(t, "prune", "--db", to, "--older-than", "1h", "--dry-run"), "Would delete 1 message")
+		require.Contains(t, succeed(t, "prune", "--db", to, "--older-than", "90d", "--dry-run"), "Would delete 1 message")
 		require.Contains(t, succeed(t, "prune", "--db", to, "--older-than", "1h"), "Deleted 1 message")
+		require.Contains(t, succeed(t, "prune", "--db", to, "--older-than", "1h"), "unless a later baseline or snapshot covers")
+		require.Contains(t, succeed(t, "export", "--db", to, "acme/order/1"), `"pruned"`)
+		require.Contains(t, run(t, "relay", "--db", to, "--to=stdout", "--drain").stderr, "--cross-pruned")
 
 		for _, args := range [][]string{{"prune"}, {"export", "order/2"}, {"export", "--tenant="}, {"export", "--stream-type="},
 			{"import", file + ".missing"}, {"erase", "acme/order/2"},
@@ -50,6 +56,8 @@ func TestHistoryIsExportedImportedPrunedAndErased(t *testing.T) {
 		require.Contains(t, erased, "Erased 1 message in 1 stream")
 		require.Contains(t, erased, "  - exported files, backups and logs")
 		require.NotContains(t, succeed(t, "export", "--db", to), "private")
+		require.Regexp(t, `order.noted .*\n +log +erased `, succeed(t, "trace", "--db", to, "acme/order/2"))
+		require.Contains(t, run(t, "trace", "--db", to, "order/2").stderr, "a stream with no tenant is /order/2")
 		require.EqualValues(t, 2, decoded[archive.Erasure](t, "erase", "--db", to, "--tenant", "acme", "--reason", "left").Streams)
 
 		require.NoError(t, sqldb.Of(store).View(t.Context(), func(tx *sqldb.Tx) error {

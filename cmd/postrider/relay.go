@@ -70,7 +70,6 @@ func (s *relaySettings) check() error {
 		}
 	}
 	require(s.listen != "" || len(s.archive) == 0, "archive-grants needs listen")
-	require(s.retention.OlderThan >= 0, "retention-older-than must not be negative")
 	require(s.retention.OlderThan > 0 || len(s.retention.DeliveryOnly) == 0 && !s.retention.Unordered, "retention needs retention-older-than")
 	require(s.config.BatchSize > 0, "batch-size must be at least 1")
 	require(s.config.BatchBytes > 0, "batch-bytes must be at least 1")
@@ -194,6 +193,9 @@ func (s *relaySettings) boundShutdown(ctx context.Context, run func(context.Cont
 	go func() { done <- run(ctx) }()
 	select {
 	case err := <-done:
+		if errors.Is(err, outbox.ErrPruned) {
+			return fmt.Errorf("%w; see --cross-pruned and 'postrider route skip'", err)
+		}
 		return err
 	case <-ctx.Done():
 		slog.Info("stopping")

@@ -24,6 +24,8 @@ func traceCommand(a *app) *cobra.Command {
 			trace, err := ops.TraceMessage(cmd.Context(), args[0])
 			if stream, notStream := outbox.ParseStream(args[0]); errors.Is(err, admin.ErrNotFound) && notStream == nil {
 				trace, err = ops.TraceStream(cmd.Context(), stream, before, 0)
+			} else if errors.Is(err, admin.ErrNotFound) && strings.Count(args[0], "/") == 1 {
+				err = fmt.Errorf("%w; a stream with no tenant is /%s", err, args[0])
 			}
 			if err != nil {
 				return err
@@ -53,10 +55,13 @@ func printTrace(a *app, cmd *cobra.Command, trace admin.Trace) error {
 		}
 		fmt.Fprintln(out, cli.Text(heading))
 		table := cli.NewTable(out)
-		if m.Database == "" {
+		switch place := fmt.Sprintf("position %d in %s", m.Position, m.Database); {
+		case m.Database == "":
 			table.Row("  log", "absent", "", "it is in none of the logs given")
-		} else {
-			table.Row("  log", "stored", timestamp(m.StoredAt), fmt.Sprintf("position %d in %s", m.Position, m.Database))
+		case m.Erased:
+			table.Row("  log", "erased", timestamp(m.StoredAt), place)
+		default:
+			table.Row("  log", "stored", timestamp(m.StoredAt), place)
 		}
 		for _, d := range m.Deliveries {
 			detail := d.Detail
