@@ -160,8 +160,8 @@ func (r *round) queueEffect(l *lane, it *item, entry *held.Entry) {
 	case it.OccurredAt.IsZero() && !r.effectsStart().IsZero():
 		hold = r.holdFailed(errNoTime, 0)
 	case it.mayRun:
-		hold.Reason, hold.Delay = held.Running, r.config.HandlerTimeout+claimMargin
-		it.claimedAt = time.Now()
+		it.claim, it.claimedAt = r.now+(r.config.HandlerTimeout+claimMargin).Microseconds(), time.Now()
+		hold.Reason, hold.Claim = held.Running, it.claim
 	}
 	r.hold(l, it, entry, hold)
 }

@@ -15,6 +15,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/postrider/postrider/consumer"
+	"github.com/postrider/postrider/internal/held"
+	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/internal/testdb"
 	"github.com/postrider/postrider/outbox"
 	"github.com/postrider/postrider/outbox/archive"
@@ -228,6 +230,31 @@ func TestAClaimKeepsOthersOffUntilItRunsOut(t *testing.T) {
 	})
 }
 
+// As after an outage of the database that outlasts a claim.
+func TestALateResultLeavesAnotherProcessItsClaim(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		var o outside
+		releaseFirst, releaseSecond := make(chan struct{}), make(chan struct{})
+		config := fromBeginning
+		config.MaxEffects = 1
+		first, second := f.consumer(config, o.effect(f, waitForRelease(releaseFirst))), f.consumer(config, o.effect(f, waitForRelease(releaseSecond)))
+		f.publish(first, msg("a", 1, ""), msg("a", 2, ""))
+		var draining sync.WaitGroup
+		draining.Go(func() { assert.NoError(f, first.Drain(f.Context())) })
+		f.becomes("a1", o.called)
+		f.skipTheWait()
+		f.run(second)
+		f.becomes("a1 a1", o.called)
+
+		close(releaseFirst)
+		draining.Wait()
+		f.is("a1 a1", o.called)
+		close(releaseSecond)
+		f.becomes("", f.held)
+		f.is("a1 a1 a2", o.called)
+	})
+}
+
 func TestAnUngatedEffectIsRecordedThoughOvertaken(t *testing.T) {
 	onEach(t, func(f *fixture) {
 		var o outside
@@ -317,6 +344,49 @@ func TestNoClaimedEffectStartsOnceAnErasureHasReturned(t *testing.T) {
 	})
 }
 
+func TestNoClaimedEffectStartsOnceATombstoneIsAccepted(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		release := make(chan struct{})
+		other := f.consumer(fromBeginning, new(outside).effect(f, nil))
+		calls := quickThenSlow(f, release)
+		f.publish(other, tenantsTombstone())
+		started := calls.Load()
+		close(release)
+		f.becomes("", f.held)
+		require.Equal(f, started, calls.Load())
+	})
+}
+
+func TestAClaimSeesWhatCommitsBesideIt(t *testing.T) {
+	t.Parallel()
+	for name, change := range map[string]func(*sqldb.Tx) error{
+		"an erasure": func(tx *sqldb.Tx) error { return eraseHeld(tx, msg("a", 1, "")) },
+		"a discard": func(tx *sqldb.Tx) error {
+			_, err := held.RequestDiscard(tx, []int64{1}, "not needed")
+			return err
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			f := newFixture(t, testdb.Open(t, testdb.PostgresURL(t)))
+			var o outside
+			c := f.consumer(fromBeginning, o.effect(f, nil))
+			f.publish(c, msg("a", 1, ""))
+			var draining sync.WaitGroup
+			require.NoError(f, f.db.Update(f.Context(), func(tx *sqldb.Tx) error {
+				err := change(tx)
+				draining.Go(func() { assert.NoError(f, c.Drain(f.Context())) })
+				f.becomes("1", func() string {
+					return f.rows(`SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND datname = current_database()`)
+				})
+				return err
+			}))
+			draining.Wait()
+			f.is("", o.called)
+			f.is("", f.held)
+		})
+	}
+}
+
 func TestFewEffectsAreEverUnrecorded(t *testing.T) {
 	onEach(t, func(f *fixture) {
 		config := fromBeginning
@@ -349,12 +419,13 @@ func TestAnErasedEffectKeepsItsPlaceAndLeavesNoError(t *testing.T) {
 		}))
 		other := f.consumer(config, o.effect(f, nil))
 		f.publish(slow, msg("a", 1, "s3cret"), loose("loose", "s3cret"))
+		settleStaleRead, err := other.ReadDue(f.Context())
+		require.NoError(f, err)
 		f.run(slow)
 		f.becomes("a1 loose", o.called)
 
-		tenants := loose("tenants", "")
-		tenants.Erased, tenants.Type = true, outbox.TombstoneType
-		f.publish(other, tombstone("a", 2), msg("a", 3, ""), tenants)
+		f.publish(other, tombstone("a", 2), msg("a", 3, ""), tenantsTombstone())
+		require.NoError(f, settleStaleRead())
 		f.drain(other)
 		f.is("a1 loose", o.called)
 		f.is("loose running, a1 running, a2 behind, a3 behind", f.held)

@@ -1,6 +1,8 @@
 package consumer
 
 import (
+	"database/sql"
+
 	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/outbox"
 )
@@ -8,6 +10,8 @@ import (
 // A stream is erased from its beginning, so a tombstone stands for every version
 // up to its own. It therefore waits for no gap and behind no dead letter, and
 // those versions are stale from the moment that it arrives.
+
+func isErased(it *item) bool { return it.Erased }
 
 // hasErased reports whether another tombstone stands for the item.
 func (l *lane) hasErased(it *item) bool {
@@ -39,10 +43,56 @@ func (r *round) eraseHeld() error {
 	return r.owner.Erase(r.tx, tombstones)
 }
 
+func isTenantsTombstone(it *item) bool {
+	return it.Erased && !it.HasStream() && it.Type == outbox.TombstoneType
+}
+
+// A tenantErasure is the position and the time, in microseconds, of a tenant's last tombstone.
+type tenantErasure struct{ position, occurredAt int64 }
+
+// tenantHasErased reports whether the item has no stream and came before its tenant's
+// tombstone. It takes both measures: a writer may set the time, and an import changes positions.
+func (r *round) tenantHasErased(it *item) bool {
+	last, ok := r.erasedTenants[it.Stream.Tenant]
+	return ok && !it.HasStream() && !it.Erased && !it.OccurredAt.IsZero() &&
+		it.Position <= last.position && it.OccurredAt.UnixMicro() <= last.occurredAt
+}
+
+// readErasedTenants finds the tombstones of the tenants whose messages have no stream,
+// the round's own included. The inbox keeps them for good, under a name that no consumer can have.
+func (r *round) readErasedTenants() error {
+	tenants, met := sqldb.NewSet("id text"), map[string]bool{"": true}
+	const name = `$1 || '/erased'`
+	for _, it := range r.items {
+		if isTenantsTombstone(it) {
+			_, err := r.tx.Exec(`INSERT INTO postrider.inbox AS t (consumer, id, version, applied_at) VALUES (`+name+`, $2, $3, $4)
+				ON CONFLICT (id, consumer) DO UPDATE SET version = greatest(t.version, $3), applied_at = greatest(t.applied_at, $4)`,
+				r.config.Name, it.Stream.Tenant, it.Position, it.OccurredAt.UnixMicro())
+			if err != nil {
+				return err
+			}
+		} else if !it.HasStream() && !met[it.Stream.Tenant] {
+			met[it.Stream.Tenant] = true
+			tenants.Add(it.Stream.Tenant)
+		}
+	}
+	if tenants.Len() == 0 {
+		return nil
+	}
+	r.erasedTenants = map[string]tenantErasure{}
+	return r.tx.Query(func(rows *sql.Rows) error {
+		var tenant string
+		var last tenantErasure
+		err := rows.Scan(&tenant, &last.position, &last.occurredAt)
+		r.erasedTenants[tenant] = last
+		return err
+	}, sqldb.Hot+`SELECT t.id, t.version, t.applied_at FROM `+r.tx.Probe("postrider.inbox", "t.id = s.id AND t.consumer = "+name), r.config.Name, tenants)
+}
+
 // eraseLoose blanks the held messages with no stream that a tenant's tombstone stands for.
 func (r *round) eraseLoose() error {
 	for _, it := range r.recorded {
-		if !it.Erased || it.HasStream() || it.Type != outbox.TombstoneType {
+		if !isTenantsTombstone(it) {
 			continue
 		}
 		lanes, err := r.owner.EraseLoose(r.tx, it.Message)

@@ -93,16 +93,21 @@ func TestAFailedErasureIsKeptAndRetried(t *testing.T) {
 	})
 }
 
+// eraseHeld does to a lane what an erasure in the consumer's own database does.
+func eraseHeld(tx *sqldb.Tx, upTo outbox.Message) error {
+	owner := held.Consumer("test")
+	if err := owner.Erase(tx, []*outbox.Message{&upTo}); err != nil {
+		return err
+	}
+	_, err := owner.Wake(tx, []string{held.Lane(&upTo)})
+	return err
+}
+
 func TestHeldMessagesThatWereBlankedInPlaceAreTombstones(t *testing.T) {
 	onEach(t, func(f *fixture) {
 		c := f.consumer(consumer.Config{MaxAttempts: 1}, consumer.Project(pagesTable(), failOn("!")))
 		f.publish(c, msg("a", 1, "x"), msg("a", 2, "!"), msg("a", 4, "y"))
-		require.NoError(f, f.db.Update(f.Context(), func(tx *sqldb.Tx) error {
-			owner, last := held.Consumer("test"), tombstone("a", 5)
-			require.NoError(f, owner.Erase(tx, []*outbox.Message{&last}))
-			_, err := owner.Wake(tx, []string{held.Lane(&last)})
-			return err
-		}))
+		require.NoError(f, f.db.Update(f.Context(), func(tx *sqldb.Tx) error { return eraseHeld(tx, tombstone("a", 5)) }))
 		require.Empty(f, f.heldError("a2")+string(f.heldMessage("a2").Payload)+string(f.heldMessage("a4").Payload))
 		f.publish(c, msg("a", 2, "!"))
 		f.drain(c)
@@ -112,14 +117,64 @@ func TestHeldMessagesThatWereBlankedInPlaceAreTombstones(t *testing.T) {
 	})
 }
 
+func TestARetryThatWasReadBeforeItsErasureIsNotApplied(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		c := f.consumer(consumer.Config{}, consumer.Handle(func(context.Context, *consumer.Tx, outbox.Message, typed) error { return errors.New("broken") }))
+		f.publish(c, loose("loose", "s3cret"))
+		f.skipTheWait()
+		fixed := f.consumer(consumer.Config{}, consumer.Handle(writeJournal))
+		settle, err := fixed.ReadDue(f.Context())
+		require.NoError(f, err)
+		_, err = archive.EraseTenant(f.Context(), f.store, "acme", archive.EraseConfig{SkipVacuum: true})
+		require.NoError(f, err)
+		require.NoError(f, settle())
+		f.drain(fixed)
+		f.is("", f.journal)
+		f.is("", f.held)
+	})
+}
+
+// A route writes the result of a try with no look at the row.
+func TestAFailureOfWhatWasErasedMeanwhileLeavesNoError(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		m := loose("loose", "s3cret")
+		reject := func(tx *sqldb.Tx) error {
+			return held.Route("test").Put(tx, []held.Hold{{Message: &m, Reason: held.Rejected, Err: errors.New("s3cret"), Delay: held.Never}})
+		}
+		require.NoError(f, f.db.Update(f.Context(), reject))
+		_, err := archive.EraseTenant(f.Context(), f.store, "acme", archive.EraseConfig{SkipVacuum: true})
+		require.NoError(f, err)
+		require.NoError(f, f.db.Update(f.Context(), reject))
+		f.is("loose behind", f.held)
+		require.Empty(f, f.heldError("loose"))
+	})
+}
+
+func TestWhatATenantsTombstoneHasOvertakenIsStale(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		c := f.consumer(consumer.Config{}, consumer.Handle(writeJournal))
+		beside, overtaken, foreign, backdated := loose("beside", ""), loose("overtaken", ""), loose("foreign", ""), loose("backdated", "")
+		erasure, later, timeless := tenantsTombstone(), loose("later", ""), loose("timeless", "")
+		overtaken.Position, erasure.Position, backdated.Position = 1, 2, 3
+		foreign.Stream.Tenant, later.OccurredAt, timeless.OccurredAt = "globex", erasure.OccurredAt.Add(time.Second), time.Time{}
+		older := tenantsTombstone()
+		older.ID, older.OccurredAt = "older", overtaken.OccurredAt.Add(-time.Hour)
+
+		f.publish(c, erasure, beside)
+		f.publish(c, older)
+		f.publish(c, overtaken, foreign, backdated, later, timeless, msg("a", 1, ""))
+		f.is("a1, backdated, foreign, later, timeless", f.journal)
+		f.is("", f.held)
+	})
+}
+
 func TestATenantsTombstoneErasesItsEarlierDeadLettersWithNoStream(t *testing.T) {
 	onEach(t, func(f *fixture) {
 		c := f.consumer(consumer.Config{}, consumer.Handle(func(context.Context, *consumer.Tx, outbox.Message, typed) error {
 			return outbox.Permanent(errors.New("refused"))
 		}))
-		early, foreign, erasure, late := loose("early", "x"), loose("foreign", "x"), loose("erasure", ""), loose("late", "x")
+		early, foreign, erasure, late := loose("early", "x"), loose("foreign", "x"), tenantsTombstone(), loose("late", "x")
 		foreign.Stream.Tenant, late.OccurredAt = "globex", erasure.OccurredAt.Add(time.Second)
-		erasure.Erased, erasure.Type = true, outbox.TombstoneType
 		f.publish(c, early, foreign, late, msg("a", 1, "x"))
 		f.publish(c, erasure)
 		f.is("foreign dead/1, late dead/1, a1 dead/1", f.held)

@@ -104,6 +104,13 @@ func tombstone(id string, version int64) outbox.Message {
 	return m
 }
 
+// tenantsTombstone stands for the messages that loose has made so far.
+func tenantsTombstone() outbox.Message {
+	m := loose("tenants", "")
+	m.Type, m.Payload, m.Erased = outbox.TombstoneType, []byte{}, true
+	return m
+}
+
 // A fixture is a database, and the log of the consumers on it.
 type fixture struct {
 	*testing.T

@@ -26,10 +26,12 @@ func (r *round) gate(it *item) {
 	case entry != nil && !it.stored:
 		r.counts.Duplicates++ // the held copy stands, with its timer and attempts
 		l.block(it.Version, held.Behind)
+	case entry != nil && it.isOutdated(entry):
+		l.block(it.Version, held.Behind)
 	case r.inInbox[it.ID]:
 		r.counts.Duplicates++
 		r.dropEntry(l, entry)
-	case l.hasErased(it), old && l.appliedIDs[it.Version] == "":
+	case l.hasErased(it), r.tenantHasErased(it), old && l.appliedIDs[it.Version] == "":
 		r.counts.Stale++
 		r.dropEntry(l, entry)
 	case entry != nil && !entry.Ready && !it.ran:
@@ -54,7 +56,7 @@ func (r *round) gate(it *item) {
 	case discarded:
 		r.discard(l, it, entry)
 	case r.effects && it.Defect == "" && r.passesOver(it.Message),
-		r.effects && entry != nil && entry.Message.Erased: // since it was read, so its error must not be kept
+		it.ran && entry != nil && entry.Message.Erased: // while it ran, so its error must not be kept
 		r.counts.Ignored++
 		r.advance(l, it, entry)
 	case !known && !it.Erased && it.Defect == "":

@@ -18,12 +18,14 @@ type item struct {
 	laneKey string
 	calls   []call
 
-	stored bool // it was read from the held table
-	opens  bool // it is a baseline, and what came before it is gone
+	stored bool  // it was read from the held table
+	seq    int64 // its row there
+	opens  bool  // it is a baseline, and what came before it is gone
 	// failure, if set, is why it is to be held when its turn comes.
 	failure error
 	// mayRun allows a round to claim its effect, and ran says that the claim is over.
 	mayRun, ran bool
+	claim       int64 // as in held.Hold
 	claimedAt   time.Time
 	settled     bool
 }
@@ -53,6 +55,13 @@ func defective(m *outbox.Message, invalid error) *outbox.Message {
 		safe.Defect = fmt.Sprintf("%v (stream %.300q, version %d)", invalid, m.Stream, m.Version)
 	}
 	return safe
+}
+
+// isOutdated reports whether the item's row has been claimed by another process
+// since the item was read, or erased before its bytes were used. Even an effect
+// that has run must then give way, or its stream would go on beside the repeat.
+func (it *item) isOutdated(row *held.Entry) bool {
+	return row.Claim != 0 && row.Claim != it.claim || row.Message.Erased && !it.Erased && !it.ran
 }
 
 func (it *item) bind(r *routing) {

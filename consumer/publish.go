@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/postrider/postrider/internal/held"
 	"github.com/postrider/postrider/internal/telemetry"
 	"github.com/postrider/postrider/outbox"
 )
@@ -56,6 +57,9 @@ func (c *Consumer) accept(ctx context.Context, items []*item) error {
 	woken, err := c.settleAll(ctx, inVersionOrder(items))
 	for failed := err; failed == nil && len(woken) > 0 && !c.effects; {
 		woken, failed = c.release(ctx, woken) // should this fail, they are due anyway
+	}
+	if err == nil && c.effects && slices.ContainsFunc(items, isErased) {
+		return held.AwaitErasedClaims(ctx, c.db, c.owner)
 	}
 	return err
 }

@@ -55,7 +55,7 @@ func (r *round) noteForRebuild() error {
 	if err == nil && !r.rebuild.unordered && slices.ContainsFunc(r.applying, projectsWithNoStream) {
 		_, err = r.tx.Exec(`UPDATE postrider.revisions SET unordered = true WHERE consumer = $1`, r.config.Name)
 	}
-	if err == nil && r.rebuild.recorded && slices.ContainsFunc(r.applying, func(it *item) bool { return it.Erased }) {
+	if err == nil && r.rebuild.recorded && slices.ContainsFunc(r.applying, isErased) {
 		_, err = r.tx.Exec(`UPDATE postrider.rebuilds SET quoted_comparison = '',
 			error = CASE WHEN state = 'failed' THEN 'an erasure has since removed the cause, which may have quoted a payload' ELSE '' END
 			WHERE consumer = $1 AND (quoted_comparison <> '' OR error <> '')`, r.config.Name)

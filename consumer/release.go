@@ -52,7 +52,7 @@ func (c *Consumer) loadHeld(tx *sqldb.Tx, lanes []string, maxRows int) ([]*item,
 	entries, err := c.owner.Load(tx, lanes, maxRows, outbox.DefaultBatchBytes)
 	items := make([]*item, len(entries))
 	for i := range entries {
-		items[i] = &item{Message: &entries[i].Message, laneKey: entries[i].Lane, stored: true}
+		items[i] = &item{Message: &entries[i].Message, laneKey: entries[i].Lane, stored: true, seq: entries[i].Seq}
 	}
 	return items, err
 }

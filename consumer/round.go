@@ -24,12 +24,14 @@ type round struct {
 	tx    *sqldb.Tx
 	items []*item
 
-	lanes   map[string]*lane
-	sorted  []*lane
-	inInbox map[string]bool
-	hasGaps bool
-	handled bool // transactional handlers have had the transaction
-	rebuild rebuildView
+	lanes         map[string]*lane
+	sorted        []*lane
+	inInbox       map[string]bool
+	erasedTenants map[string]tenantErasure
+	now           int64 // the database's clock
+	hasGaps       bool
+	handled       bool // transactional handlers have had the transaction
+	rebuild       rebuildView
 
 	// What the gate decided.
 	applying []*item // their handlers run
@@ -109,7 +111,7 @@ func (c *Consumer) inRound(ctx context.Context, items []*item, otherLanes []stri
 	err := c.db.Update(ctx, func(tx *sqldb.Tx) error {
 		r.tx = tx
 		return inTurn(
-			r.enter, r.checkRebuild, r.lockLanes, r.lockLoose, r.readState, r.readInbox,
+			r.enter, r.checkRebuild, r.lockLanes, r.lockLoose, r.lockHeld, r.readState, r.readInbox, r.readErasedTenants,
 			func() error { return decide(r) },
 			r.writeInbox, r.writeHeld, r.eraseLoose, r.openFromBaselines, r.writeVersions, r.writeGaps, r.wake, r.noteForRebuild)
 	})
@@ -138,6 +140,9 @@ func (r *round) enter() error {
 	}
 	if err := r.tx.Guard(idle); err != nil {
 		return err
+	}
+	if slices.ContainsFunc(r.items, isTenantsTombstone) {
+		return r.tx.Lock(string(r.owner)) // no lane's lock covers the messages that it erases
 	}
 	return r.tx.LockShared(string(r.owner))
 }
@@ -181,6 +186,18 @@ func (r *round) lockLoose() error {
 	return lockAll(r.tx, locks)
 }
 
+// lockHeld makes an erasure or a discard either come before the round, which then
+// sees it, or wait for it. Neither changes what becomes of an effect that has succeeded.
+func (r *round) lockHeld() error {
+	var seqs []int64
+	for _, it := range r.items {
+		if it.stored && (!it.ran || it.failure != nil) {
+			seqs = append(seqs, it.seq)
+		}
+	}
+	return held.Lock(r.tx, seqs)
+}
+
 func (r *round) writeVersions() error {
 	set := sqldb.NewSet("lane text", "version bigint", "erased bigint", "passed bigint")
 	for _, l := range r.sorted {
@@ -200,9 +217,9 @@ func (r *round) writeVersions() error {
 // readState comes after the locks, so that it sees what their last holder committed.
 func (r *round) readState() error {
 	var paused, holding bool
-	err := r.tx.Row(sqldb.Hot+`SELECT paused, EXISTS (SELECT 1 FROM postrider.held WHERE owner = $2),
+	err := r.tx.Row(sqldb.Hot+`SELECT {now}, paused, EXISTS (SELECT 1 FROM postrider.held WHERE owner = $2),
 		EXISTS (SELECT 1 FROM postrider.gaps WHERE consumer = $1) FROM postrider.consumers WHERE name = $1`,
-		r.config.Name, string(r.owner)).Scan(&paused, &holding, &r.hasGaps)
+		r.config.Name, string(r.owner)).Scan(&r.now, &paused, &holding, &r.hasGaps)
 	switch {
 	case errors.Is(err, sql.ErrNoRows):
 		r.startedAt.Store(nil) // lost in a restore: register again

@@ -75,6 +75,8 @@ type Entry struct {
 	Discard string
 	// Ready is false while it waits for its next try, or for an operator.
 	Ready bool
+	// Claim is that of its Hold, until it runs out.
+	Claim int64
 }
 
 // Never is the Delay of a message that no timer will retry.
@@ -87,6 +89,9 @@ type Hold struct {
 	Err      error
 	Attempts int
 	Delay    time.Duration
+	// Claim replaces the Delay of one that is Running. It is when the claim runs
+	// out, by the database's clock, and so also tells that claim from a later one.
+	Claim int64
 	// Discard is the Entry's, by which Put notices an operator's newer mark.
 	Discard string
 }

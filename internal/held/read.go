@@ -10,13 +10,17 @@ import (
 )
 
 const (
-	entryColumns = `t.seq, t.lane, t.version, t.id, t.type, t.reason, t.attempts, t.discard, ` + isReady + `, ` + isErased
-	isErased     = `(octet_length(t.payload) = 0 AND t.envelope LIKE '%"erased":true%')`
-	isReady      = `(t.discard <> '' OR coalesce(t.next_try <= {now}, t.reason NOT IN ('dead', 'rejected')))`
+	entryColumns = `t.seq, t.lane, t.version, t.id, t.type, t.reason, t.attempts, t.discard, ` + isReady + `, ` + isErased + `,
+		CASE WHEN ` + isClaimed + ` THEN t.next_try ELSE 0 END`
+	isErased  = `(octet_length(t.payload) = 0 AND t.envelope LIKE ` + erasedMark + `)`
+	isReady   = `(t.discard <> '' OR coalesce(t.next_try <= {now}, t.reason NOT IN ('dead', 'rejected')))`
+	isClaimed = `t.reason = 'running' AND t.next_try > {now}`
+
+	erasedMark = `'%"erased":true%'`
 )
 
 func (e *Entry) dest() []any {
-	return []any{&e.Seq, &e.Lane, &e.Message.Version, &e.Message.ID, &e.Message.Type, &e.Reason, &e.Attempts, &e.Discard, &e.Ready, &e.Message.Erased}
+	return []any{&e.Seq, &e.Lane, &e.Message.Version, &e.Message.ID, &e.Message.Type, &e.Reason, &e.Attempts, &e.Discard, &e.Ready, &e.Message.Erased, &e.Claim}
 }
 
 // fronts joins each lane of the statement's set to its first $2 messages of owner $1.
@@ -38,10 +42,13 @@ func (o Owner) Any(tx *sqldb.Tx) (holds bool, err error) {
 	return holds, err
 }
 
-// AnyErasedClaim reports whether some process has claimed the effect of a message that is now erased.
-func AnyErasedClaim(tx *sqldb.Tx) (claimed bool, err error) {
-	err = tx.Row(`SELECT EXISTS (SELECT 1 FROM postrider.held t WHERE reason = 'running' AND ` + isErased + `)`).Scan(&claimed)
-	return claimed, err
+// Owners returns those that hold anything.
+func Owners(tx *sqldb.Tx) ([]Owner, error) {
+	// The recursion steps through the index from one owner to the next.
+	return sqldb.Column[Owner](tx, `WITH RECURSIVE owners(name) AS (
+			SELECT min(owner) FROM postrider.held
+			UNION ALL SELECT (SELECT min(owner) FROM postrider.held WHERE owner > name) FROM owners WHERE name IS NOT NULL
+		) SELECT name FROM owners WHERE name IS NOT NULL`)
 }
 
 // Peek returns up to depth entries from the front of each distinct lane, without their bytes.

@@ -1,24 +1,23 @@
 package held
 
 import (
-	"database/sql"
 	"encoding/json"
 	"errors"
 	"strings"
 	"time"
 
 	"github.com/postrider/postrider/internal/sqldb"
-	"github.com/postrider/postrider/outbox"
 )
 
 // Put holds distinct messages. One that is held already keeps its bytes and
-// takes the new state, unless that is only Behind.
+// takes the new state, unless that is only Behind, or is about bytes that have
+// been erased since they were read: its error could quote them.
 func (o Owner) Put(tx *sqldb.Tx, holds []Hold) error {
 	if len(holds) == 0 {
 		return nil
 	}
 	set := sqldb.NewSet("lane text", "version bigint", "id text", "type text", "reason text", "error text", "cause text",
-		"attempts integer", "delay bigint", "discard text", "envelope text", "payload bytea")
+		"attempts integer", "delay bigint", "claim bigint", "discard text", "envelope text", "payload bytea")
 	for _, h := range holds {
 		m := *h.Message
 		m.Payload = nil
@@ -31,16 +30,26 @@ func (o Owner) Put(tx *sqldb.Tx, holds []Hold) error {
 			delay = h.Delay.Microseconds()
 		}
 		text := ErrorText(h.Err)
-		set.Add(Lane(&m), m.Version, m.ID, m.Type, string(h.Reason), text, o.Cause(m.Type, text), h.Attempts, delay, h.Discard,
-			string(envelope), h.Message.Payload)
+		set.Add(Lane(&m), m.Version, m.ID, m.Type, string(h.Reason), text, o.Cause(m.Type, text), h.Attempts, delay, h.Claim,
+			h.Discard, string(envelope), h.Message.Payload)
 	}
 	_, err := tx.Exec(sqldb.Hot+`
-		INSERT INTO postrider.held AS h (owner, lane, version, id, type, reason, error, cause, attempts, held_at, next_try, discard, envelope, payload)
-		SELECT $1, lane, version, id, type, reason, error, cause, attempts, {now}, {now} + delay, discard, envelope, payload FROM {set} WHERE true
+		INSERT INTO postrider.held AS t (owner, lane, version, id, type, reason, error, cause, attempts, held_at, next_try, discard, envelope, payload)
+		SELECT $1, lane, version, id, type, reason, error, cause, attempts, {now}, coalesce(nullif(claim, 0), {now} + delay),
+			discard, envelope, payload FROM {set} WHERE true
 		ON CONFLICT (owner, lane, version, id) DO UPDATE SET reason = excluded.reason, attempts = excluded.attempts,
-			error = coalesce(nullif(excluded.error, ''), h.error), cause = CASE excluded.error WHEN '' THEN h.cause ELSE excluded.cause END,
-			next_try = CASE WHEN h.discard = excluded.discard THEN excluded.next_try ELSE {now} END
-		WHERE excluded.reason <> 'behind'`, string(o), set)
+			error = coalesce(nullif(excluded.error, ''), t.error), cause = CASE excluded.error WHEN '' THEN t.cause ELSE excluded.cause END,
+			next_try = CASE WHEN t.discard = excluded.discard THEN excluded.next_try ELSE {now} END
+		WHERE excluded.reason <> 'behind' AND (NOT `+isErased+` OR excluded.envelope LIKE `+erasedMark+`)`, string(o), set)
+	return err
+}
+
+// Lock keeps erasures and operators off entries until the transaction ends.
+func Lock(tx *sqldb.Tx, seqs []int64) error {
+	if len(seqs) == 0 || !tx.IsPostgres() {
+		return nil
+	}
+	_, err := tx.Exec(`SELECT FROM postrider.held WHERE seq = ANY($1) FOR UPDATE`, seqs)
 	return err
 }
 
@@ -66,61 +75,6 @@ func (o Owner) Wake(tx *sqldb.Tx, lanes []string) (int, error) {
 		_, err = tx.Exec(`UPDATE postrider.held AS t SET next_try = coalesce(next_try, {now}) WHERE seq = ANY($1) AND `+isReady, heads)
 	}
 	return len(heads), err
-}
-
-// Erase turns what is held at or before each tombstone, in its lane, into
-// tombstones too, which no longer wait for a retry or an operator. A claim stands,
-// so that no later effect of the stream starts beside or before the claimed one.
-func (o Owner) Erase(tx *sqldb.Tx, tombstones []*outbox.Message) error {
-	last := map[string]*outbox.Message{}
-	var lanes []string
-	for _, m := range tombstones {
-		if lane := Lane(m); last[lane] == nil || last[lane].Version < m.Version {
-			last[lane], lanes = m, append(lanes, lane)
-		}
-	}
-	if len(lanes) == 0 {
-		return nil
-	}
-	heads, err := o.Peek(tx, lanes, 1)
-	if err != nil {
-		return err
-	}
-	for lane := range heads {
-		m := last[lane]
-		envelope, _ := json.Marshal(outbox.Message{Stream: m.Stream, Topic: m.Topic, OccurredAt: m.OccurredAt, Erased: true})
-		_, err := tx.Exec(`UPDATE postrider.held SET envelope = $4, payload = $5, error = '', cause = $6,
-				reason = CASE reason WHEN 'running' THEN reason ELSE 'behind' END, next_try = CASE reason WHEN 'running' THEN next_try END
-			WHERE owner = $1 AND lane = $2 AND version <= $3`, string(o), lane, m.Version, string(envelope), []byte{}, o.Cause("", ""))
-		if err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// EraseLoose is Erase for a tenant's tombstone, which stands for the tenant's
-// earlier messages with no stream. It returns their lanes.
-func (o Owner) EraseLoose(tx *sqldb.Tx, tombstone *outbox.Message) (lanes []string, err error) {
-	var tombstones []*outbox.Message
-	err = tx.Query(func(rows *sql.Rows) error {
-		var envelope []byte
-		var m outbox.Message
-		if err := rows.Scan(&envelope); err != nil {
-			return err
-		}
-		if err := json.Unmarshal(envelope, &m); err != nil {
-			return err
-		}
-		if !m.Erased && m.Stream.Tenant == tombstone.Stream.Tenant && !m.OccurredAt.After(tombstone.OccurredAt) {
-			tombstones, lanes = append(tombstones, &m), append(lanes, Lane(&m))
-		}
-		return nil
-	}, `SELECT envelope FROM postrider.held WHERE owner = $1 AND lane >= '#' AND lane < '$' AND version = 0`, string(o))
-	if err != nil {
-		return nil, err
-	}
-	return lanes, o.Erase(tx, tombstones)
 }
 
 // A Discard records versions that an owner passed over on an operator's word.

@@ -65,11 +65,7 @@ func blankHeld(tx *sqldb.Tx, tombstones []*outbox.Message) error {
 
 // blankByOwner calls erase for each owner of held messages, and wakes the lanes that it returns.
 func blankByOwner(tx *sqldb.Tx, erase func(held.Owner) ([]string, error)) error {
-	// The recursion steps through the index from one owner to the next.
-	owners, err := sqldb.Column[held.Owner](tx, `WITH RECURSIVE owners(name) AS (
-			SELECT min(owner) FROM postrider.held
-			UNION ALL SELECT (SELECT min(owner) FROM postrider.held WHERE owner > name) FROM owners WHERE name IS NOT NULL
-		) SELECT name FROM owners WHERE name IS NOT NULL`)
+	owners, err := held.Owners(tx)
 	if err != nil {
 		return err
 	}

@@ -67,14 +67,20 @@ type eraser struct {
 
 func (e *eraser) finish(ctx context.Context, err error) (Erasure, error) {
 	var late []string
+	var owners []held.Owner
 	if err == nil {
 		late, err = awaitRoutes(ctx, e.db)
 	}
 	if err == nil {
-		err = yielding(ctx, e.db, "", func(tx *sqldb.Tx, _ int) error { return blankStrays(ctx, tx) })
+		err = yielding(ctx, e.db, "", func(tx *sqldb.Tx, _ int) (err error) {
+			if owners, err = held.Owners(tx); err != nil {
+				return err
+			}
+			return blankStrays(ctx, tx)
+		})
 	}
 	if err == nil {
-		err = awaitClaims(ctx, e.db)
+		err = held.AwaitErasedClaims(ctx, e.db, owners...)
 	}
 	if err == nil {
 		e.Unreachable, err = unreachableCopies(ctx, e.db, e.config)
@@ -84,19 +90,6 @@ func (e *eraser) finish(ctx context.Context, err error) (Erasure, error) {
 		return e.Erasure, fmt.Errorf("archive: erase: %w", err)
 	}
 	return e.Erasure, nil
-}
-
-// awaitClaims returns once each claimed effect of an erased message has started or never will.
-func awaitClaims(ctx context.Context, db sqldb.DB) error {
-	var claimed bool
-	err := db.View(ctx, func(tx *sqldb.Tx) (err error) {
-		claimed, err = held.AnyErasedClaim(tx)
-		return err
-	})
-	if claimed && !retry.Sleep(ctx, held.StartWithin) {
-		return ctx.Err()
-	}
-	return err
 }
 
 func (e *eraser) eraseTenant(ctx context.Context, tenant string) error {
