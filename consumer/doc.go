@@ -22,7 +22,7 @@ package consumer
 // To follow one batch, read in this order:
 //
 //	publish.go        deals it out to workers and rounds
-//	round.go          is one transaction: lock, read, decide, write
+//	round.go          is one transaction: lock (locks.go), read, decide, write
 //	gate.go           decides what becomes of each message, given its lane.go
 //	project.go        runs the handlers, as do transactional.go and effects.go
 //	isolate.go        halves a round that failed, and failure.go judges the culprit

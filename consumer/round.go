@@ -14,24 +14,21 @@ import (
 	"github.com/postrider/postrider/internal/telemetry"
 )
 
-// frozenAfter is how long a process may keep locks without using them, beyond
-// the time that a handler may take.
-const frozenAfter = 15 * time.Second
-
 // A round settles items in one transaction.
 type round struct {
 	*Consumer
 	tx    *sqldb.Tx
 	items []*item
 
-	lanes         map[string]*lane
-	sorted        []*lane
-	inInbox       map[string]bool
+	lanes   map[string]*lane
+	sorted  []*lane
+	inInbox map[string]bool
+	now     int64 // by the database's clock
+	hasGaps bool
+	handled bool // transactional handlers have had the transaction
+	rebuild rebuildView
+
 	erasedTenants map[string]tenantErasure
-	now           int64 // the database's clock
-	hasGaps       bool
-	handled       bool // transactional handlers have had the transaction
-	rebuild       rebuildView
 
 	// What the gate decided.
 	applying []*item // their handlers run
@@ -130,72 +127,6 @@ func inTurn(steps ...func() error) error {
 		}
 	}
 	return nil
-}
-
-// enter takes the lock by which a pause waits for the rounds in flight.
-func (r *round) enter() error {
-	idle := frozenAfter
-	if r.transactional {
-		idle += r.config.HandlerTimeout
-	}
-	if err := r.tx.Guard(idle); err != nil {
-		return err
-	}
-	if slices.ContainsFunc(r.items, isTenantsTombstone) {
-		return r.tx.Lock(string(r.owner)) // no lane's lock covers the messages that it erases
-	}
-	return r.tx.LockShared(string(r.owner))
-}
-
-// lockLanes locks the streams' rows in sorted order, creating missing ones. It
-// also advances them as if all will go well, which saves a second write when it does.
-func (r *round) lockLanes() error {
-	set := sqldb.NewSet("lane text", "version bigint")
-	for _, l := range r.sorted {
-		if l.stream {
-			set.Add(l.key, l.written)
-		}
-	}
-	if set.Len() == 0 {
-		return nil
-	}
-	var key sql.RawBytes
-	var ref, previous, written, erased, passed int64
-	return r.tx.Query(func(rows *sql.Rows) error {
-		if err := rows.Scan(&key, &ref, &previous, &written, &erased, &passed); err != nil {
-			return err
-		}
-		l := r.lanes[string(key)]
-		l.ref, l.version, l.written, l.erased = ref, previous, written, erased
-		l.passedBefore, l.passed = passed, passed
-		return nil
-	}, sqldb.Hot+`INSERT INTO postrider.applied AS a (consumer, lane, version) SELECT $1, lane, version FROM {set} WHERE true
-		ON CONFLICT (consumer, lane) DO UPDATE SET previous = a.version, version = greatest(a.version, excluded.version)
-		RETURNING lane, ref, previous, version, erased, passed`, r.config.Name, set)
-}
-
-// lockLoose locks the messages with no stream that two processes might take from
-// the held table at once. For any other, the inbox's key is enough.
-func (r *round) lockLoose() error {
-	var locks []int64
-	for _, it := range r.items {
-		if !it.HasStream() && (it.stored || r.effects) {
-			locks = append(locks, keyLock(r.tx.LockKey("loose/"+r.config.Name), it.laneKey))
-		}
-	}
-	return lockAll(r.tx, locks)
-}
-
-// lockHeld makes an erasure or a discard either come before the round, which then
-// sees it, or wait for it. Neither changes what becomes of an effect that has succeeded.
-func (r *round) lockHeld() error {
-	var seqs []int64
-	for _, it := range r.items {
-		if it.stored && (!it.ran || it.failure != nil) {
-			seqs = append(seqs, it.seq)
-		}
-	}
-	return held.Lock(r.tx, seqs)
 }
 
 func (r *round) writeVersions() error {

@@ -49,7 +49,7 @@ func Lock(tx *sqldb.Tx, seqs []int64) error {
 	if len(seqs) == 0 || !tx.IsPostgres() {
 		return nil
 	}
-	_, err := tx.Exec(`SELECT FROM postrider.held WHERE seq = ANY($1) FOR UPDATE`, seqs)
+	_, err := tx.Exec(`SELECT FROM postrider.held WHERE seq = ANY($1) ORDER BY seq FOR UPDATE`, seqs)
 	return err
 }
 

@@ -259,9 +259,7 @@ func (im *importer) takeSnapshot(l *line, h *head) error {
 }
 
 func (im *importer) takePruned(l *line, h *head) error {
-	if l.ErasedTo > im.erasedInFile[l.m.Stream] {
-		im.erasedInFile[l.m.Stream] = l.ErasedTo
-	}
+	im.erasedInFile[l.m.Stream] = max(im.erasedInFile[l.m.Stream], l.ErasedTo)
 	switch pruned := l.m.Version; {
 	case h.version == 0:
 		h.version, h.oldest, h.erased = pruned, pruned+1, min(l.ErasedTo, pruned)
