@@ -6,8 +6,8 @@ import (
 	"strconv"
 	"sync/atomic"
 	"time"
+	"uuid"
 
-	"github.com/google/uuid"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/postrider/postrider/outbox"
@@ -31,7 +31,7 @@ func viaSQL(ctx context.Context, tx *sql.Tx, stream, version int) error {
 }
 
 func viaWatermill(ctx context.Context, tx *sql.Tx, stream, version int) error {
-	m := watermillMessage(uuid.NewString(), strconv.Itoa(stream), payload(stream, version, 256))
+	m := watermillMessage(uuid.New().String(), strconv.Itoa(stream), payload(stream, version, 256))
 	m.SetContext(ctx)
 	return outboxPublisher(tx).Publish(streamType, m)
 }

@@ -8,8 +8,7 @@ import (
 	"strconv"
 	"sync"
 	"time"
-
-	"github.com/google/uuid"
+	"uuid"
 
 	"github.com/postrider/postrider/internal/sqldb"
 	"github.com/postrider/postrider/outbox"
@@ -64,7 +63,7 @@ func (w workload) chunks(each func([]outbox.Message)) {
 		var chunk []outbox.Message
 		for i := first; i < min(first+size, w.events); i++ {
 			stream, version := i%w.streams, 1+i/w.streams
-			chunk = append(chunk, outbox.Message{ID: uuid.Must(uuid.NewV7()).String(), Stream: streamOf(stream), Version: int64(version),
+			chunk = append(chunk, outbox.Message{ID: uuid.NewV7().String(), Stream: streamOf(stream), Version: int64(version),
 				Type: noted{}.EventType(), Topic: streamType, ContentType: outbox.ContentTypeJSON, OccurredAt: time.Now(),
 				Position: int64(i + 1), Payload: payload(stream, version, w.bytes)})
 		}

@@ -8,8 +8,9 @@ import (
 	"math"
 	"testing"
 	"time"
+	"uuid"
 
-	"github.com/google/uuid"
+	googleuuid "github.com/google/uuid"
 	"github.com/lib/pq"
 	"github.com/stretchr/testify/require"
 
@@ -64,6 +65,9 @@ type everything struct {
 	NullBool sql.NullBool        `db:"null_bool"`
 	NullAt   sql.Null[time.Time] `db:"null_at"`
 	UUID     uuid.UUID           `db:"uuid"`
+	UUIDPtr  *uuid.UUID          `db:"uuid_ptr"`
+	NullUUID sql.Null[uuid.UUID] `db:"null_uuid"`
+	Google   googleuuid.UUID     `db:"google"`
 	Cents    cents               `db:"cents"`
 	Document document            `db:"document"`
 	List     []string            `db:"list"`
@@ -100,7 +104,8 @@ func TestEveryColumnTypeComesBackAsItWasSaved(t *testing.T) {
 		Bytes: []byte{0, 255, '\\'}, Time: when, TimePtr: &when, TextPtr: new("NULL"), FlagPtr: new(toggle(true)),
 		NullText: sql.NullString{String: "x", Valid: true}, NullTime: sql.NullTime{Time: when, Valid: true},
 		NullInt: sql.Null[int64]{V: math.MaxInt64, Valid: true}, NullBool: sql.NullBool{Valid: true}, NullAt: sql.Null[time.Time]{V: when, Valid: true},
-		UUID: uuid.New(), Cents: cents{250}, Document: document{"é"}, List: []string{"a", `\u0000`}, Map: map[string]int64{"n": math.MaxInt64},
+		UUID: uuid.Max(), UUIDPtr: new(uuid.New()), NullUUID: sql.Null[uuid.UUID]{V: uuid.New(), Valid: true}, Google: googleuuid.New(),
+		Cents: cents{250}, Document: document{"é"}, List: []string{"a", `\u0000`}, Map: map[string]int64{"n": math.MaxInt64},
 		Struct: address{"Oslo"}, Optional: &address{"Bern"}, Raw: json.RawMessage(`[true]`)}
 	empty := everything{Tenant: "acme", ID: "empty", Bytes: []byte{}, TextPtr: new(""), List: []string{}, Float: math.MaxFloat64}
 	zero := everything{Tenant: "acme", ID: "zero"}
@@ -111,6 +116,7 @@ func TestEveryColumnTypeComesBackAsItWasSaved(t *testing.T) {
 			require.Equal(f, row, same)
 		}
 		require.Equal(f, "empty, zero", f.rows(`SELECT id FROM everything WHERE optional IS NULL AND time_ptr IS NULL AND raw IS NULL ORDER BY id`))
+		require.Equal(f, "full", f.rows(`SELECT id FROM everything WHERE uuid = '`+uuid.Max().String()+`'`))
 
 		// A fold sees what the database would keep, and cannot move its row.
 		fine := when.Add(789 * time.Nanosecond).In(time.FixedZone("", -8*3600))

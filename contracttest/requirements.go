@@ -2,14 +2,13 @@ package contracttest
 
 import (
 	"cmp"
+	"encoding/json/v2"
 	"errors"
 	"fmt"
 	"path/filepath"
 	"reflect"
 	"slices"
 	"testing"
-
-	"github.com/go-json-experiment/json"
 
 	"github.com/postrider/postrider/consumer"
 	"github.com/postrider/postrider/internal/bind"

@@ -3,14 +3,13 @@ package contracttest
 import (
 	"cmp"
 	"encoding/json"
+	"encoding/json/jsontext"
 	"fmt"
 	"maps"
 	"slices"
 	"strconv"
 	"testing"
 	"time"
-
-	"github.com/go-json-experiment/json/jsontext"
 
 	"github.com/postrider/postrider/internal/bind"
 	"github.com/postrider/postrider/outbox"

@@ -5,8 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"time"
-
-	"github.com/google/uuid"
+	"uuid"
 
 	"github.com/postrider/postrider/internal/sqldb"
 )
@@ -99,7 +98,7 @@ func (s *Store) NewMessage(stream Stream, event Event) (Message, error) {
 		m.Version = 1
 	}
 	if m.ID == "" {
-		m.ID = uuid.Must(uuid.NewV7()).String()
+		m.ID = uuid.NewV7().String()
 	}
 	if m.OccurredAt.IsZero() {
 		m.OccurredAt = time.Now()

@@ -6,8 +6,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+	"uuid"
 
-	"github.com/google/uuid"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
@@ -50,7 +50,7 @@ func TestAMessageIsStoredOnlyIfItsTransactionCommits(t *testing.T) {
 
 		log := testdb.ReadAll(t, store)
 		require.Len(t, log, 6)
-		require.EqualValues(t, 7, uuid.MustParse(log[0].ID).Version())
+		require.EqualValues(t, 7, uuid.MustParse(log[0].ID)[6]>>4)
 		require.WithinDuration(t, time.Now(), log[0].OccurredAt, time.Hour)
 		require.Equal(t, outbox.Message{ID: log[0].ID, Stream: order(1), Version: 1, Type: "order.placed.v1", Topic: "order", Position: log[0].Position,
 			OccurredAt: log[0].OccurredAt, ContentType: "application/json", Payload: []byte(`{"order_id":"1"}`)}, log[0])
@@ -186,7 +186,7 @@ func TestBadAppendsAreRefusedAndTheTransactionGoesOn(t *testing.T) {
 	long := strings.Repeat("é", 128)
 	testdb.Each(t, func(t *testing.T, store *outbox.Store) {
 		tx := begin(t, store)
-		for _, id := range []string{"", "0", uuid.Nil.String()} {
+		for _, id := range []string{"", "0", uuid.Nil().String()} {
 			_, err := store.Append(t.Context(), tx, outbox.Stream{Type: "order", ID: id}, outbox.NewStream, named("a"))
 			require.ErrorIs(t, err, outbox.ErrPlaceholderID)
 		}

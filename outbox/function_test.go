@@ -1,12 +1,13 @@
 package outbox_test
 
 import (
+	"encoding/binary"
 	"strconv"
 	"strings"
 	"testing"
 	"time"
+	"uuid"
 
-	"github.com/google/uuid"
 	"github.com/stretchr/testify/require"
 
 	"github.com/postrider/postrider/internal/sqldb"
@@ -24,8 +25,8 @@ func TestTheSQLFunctionAppendsAsGoDoes(t *testing.T) {
 
 	log := testdb.ReadAll(t, store)
 	id := uuid.MustParse(log[0].ID)
-	require.Equal(t, []any{uuid.Version(7), uuid.RFC4122}, []any{id.Version(), id.Variant()})
-	require.WithinDuration(t, log[0].OccurredAt, time.Unix(id.Time().UnixTime()), time.Minute)
+	require.Equal(t, []byte{7, 0b10}, []byte{id[6] >> 4, id[8] >> 6}, "its version and variant")
+	require.WithinDuration(t, log[0].OccurredAt, time.UnixMilli(int64(binary.BigEndian.Uint64(id[:])>>16)), time.Minute)
 	require.Equal(t, []any{"order", "application/json", "{}"}, []any{log[0].Topic, log[0].ContentType, string(log[0].Payload)})
 	require.Equal(t, outbox.Message{ID: "own", Stream: order(1), Version: 3, Type: "c", Topic: "t", Key: "k", ContentType: "x/y", Position: 3,
 		Headers: map[string]string{"h": "ü"}, OccurredAt: time.Date(2020, 1, 1, 20, 4, 5, 678901000, time.UTC), Payload: []byte{0, 0xff}, Baseline: true}, log[2])
@@ -50,15 +51,15 @@ func TestTheSQLFunctionHasTheLimitsOfGo(t *testing.T) {
 	const ok = `'acme', 'order', '1', NULL, 't', `
 	limits := strings.NewReplacer("PAYLOAD", strconv.Itoa(outbox.DefaultMaxPayloadBytes), "HEADERS", strconv.Itoa(outbox.MaxHeaderBytes), "NAME", strconv.Itoa(outbox.MaxNameBytes))
 	for arguments, want := range map[string]string{
-		`'', 'order', '', NULL, 't', ''`:                          "placeholder",
-		`'', 'order', '0', NULL, 't', ''`:                         "placeholder",
-		`'', 'order', NULL, NULL, 't', ''`:                        "placeholder",
-		`'', 'order', '` + uuid.Nil.String() + `', NULL, 't', ''`: "placeholder",
-		`'', NULL, '1', NULL, 't', ''`:                            "stream type is empty",
-		`'', NULL, NULL, 0, 't', ''`:                              "needs a stream",
-		`'', 'order', '1', -1, 't', ''`:                           "negative",
-		`'', 'order', '1', NULL, NULL, ''`:                        "event type is empty",
-		`repeat('x', NAME + 1), 'order', '1', NULL, 't', ''`:      "tenant: 256 bytes, over the limit of NAME",
+		`'', 'order', '', NULL, 't', ''`:                            "placeholder",
+		`'', 'order', '0', NULL, 't', ''`:                           "placeholder",
+		`'', 'order', NULL, NULL, 't', ''`:                          "placeholder",
+		`'', 'order', '` + uuid.Nil().String() + `', NULL, 't', ''`: "placeholder",
+		`'', NULL, '1', NULL, 't', ''`:                              "stream type is empty",
+		`'', NULL, NULL, 0, 't', ''`:                                "needs a stream",
+		`'', 'order', '1', -1, 't', ''`:                             "negative",
+		`'', 'order', '1', NULL, NULL, ''`:                          "event type is empty",
+		`repeat('x', NAME + 1), 'order', '1', NULL, 't', ''`:        "tenant: 256 bytes, over the limit of NAME",
 		ok + `NULL`:                                                         "payload is NULL",
 		ok + `repeat('x', PAYLOAD + 1)::bytea`:                              "over the limit of PAYLOAD",
 		ok + `'xx', max_payload_bytes => 1`:                                 "over the limit of 1",

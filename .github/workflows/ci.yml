@@ -22,5 +22,5 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-go@v6
         with:
-          go-version: 1.26.x
+          go-version: 1.27.x
       - run: .ci/run

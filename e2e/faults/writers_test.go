@@ -12,8 +12,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+	"uuid"
 
-	"github.com/google/uuid"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/time/rate"
 
@@ -54,7 +54,7 @@ func (t *ticket) next(random *rand.Rand) check.Event {
 			fields, t.closedAt = fmt.Sprintf(`, "was_closed_at":%q`, t.closedAt), ""
 		}
 	}
-	return check.Event{Ticket: t.Ticket, Version: t.version, ID: uuid.Must(uuid.NewV7()).String(), Type: "ticket." + t.last + ".v1",
+	return check.Event{Ticket: t.Ticket, Version: t.version, ID: uuid.NewV7().String(), Type: "ticket." + t.last + ".v1",
 		Payload: fmt.Sprintf("{ \"ticket_id\":%q,\t\"at\" : %q%s}\r\n", t.ID, at, fields)}
 }
 

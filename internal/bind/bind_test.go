@@ -8,8 +8,9 @@ import (
 	"strings"
 	"testing"
 	"time"
+	"uuid"
 
-	"github.com/google/uuid"
+	googleuuid "github.com/google/uuid"
 	"github.com/stretchr/testify/require"
 
 	"github.com/postrider/postrider/internal/bind"
@@ -119,7 +120,7 @@ func TestRules(t *testing.T) {
 		{`"order_id":"7"`, `"order_id":""`, `got a placeholder id`},
 		{`"order_id":"7"`, `"order_id":"7","agent_id":"0"`, `field "agent_id": expected a real id`},
 		{`[4]`, `[4,0]`, `field "item_ids[1]": expected a real id`},
-		{goodOrder.Owner.String(), uuid.Nil.String(), `field "owner": expected a real id`},
+		{goodOrder.Owner.String(), uuid.Nil().String(), `field "owner": expected a real id`},
 		{goodOrder.Owner.String(), "SECRET", `field "owner": expected a UUID`},
 		{`2026-01-02T03`, `SECRET`, `field "at": expected a time in RFC 3339 form, got a string in another format`},
 		{`[1,2]`, `[1,2,3]`, `field "point": expected an array of 2, got one of 3`},
@@ -175,6 +176,15 @@ func TestTypesThatDecodeThemselves(t *testing.T) {
 	binder, _ = binders[host](t)
 	require.NoError(t, binder.Bind("", []byte(`{"Addr":"::1"}`), new(host)))
 	require.ErrorContains(t, binder.Bind("", []byte(`{"Addr":"x"}`), new(host)), `field "Addr"`)
+}
+
+func TestEveryLibrarysUUIDIsChecked(t *testing.T) {
+	type google struct {
+		OwnerID googleuuid.UUID `json:"owner_id"`
+	}
+	binder, _ := binders[google](t)
+	require.Equal(t, "uuid", binder.Shape().Fields[0].Type)
+	require.ErrorContains(t, binder.Bind("", []byte(`{"owner_id":"`+uuid.Nil().String()+`"}`), new(google)), "expected a real id")
 }
 
 func TestUnusableTypesAreRefused(t *testing.T) {

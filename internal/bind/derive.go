@@ -11,13 +11,11 @@ import (
 	"slices"
 	"strings"
 	"time"
-
-	"github.com/google/uuid"
+	"uuid"
 )
 
 var wellKnown = map[reflect.Type]string{
 	reflect.TypeFor[time.Time]():   "time",
-	reflect.TypeFor[uuid.UUID]():   "uuid",
 	reflect.TypeFor[json.Number](): "number",
 }
 
@@ -36,6 +34,8 @@ func derive(t reflect.Type, above []reflect.Type) (s *Shape, err error) {
 	switch kind := t.Kind(); {
 	case wellKnown[t] != "":
 		s.Type = wellKnown[t]
+	case t.Name() == "UUID" && t.ConvertibleTo(reflect.TypeFor[uuid.UUID]()) && isText(t): // from any library
+		s.Type = "uuid"
 	case reflect.PointerTo(t).Implements(reflect.TypeFor[json.Unmarshaler]()):
 		s.Type = "custom"
 	case isText(t):

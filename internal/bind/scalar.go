@@ -5,13 +5,12 @@ import (
 	"encoding"
 	"encoding/base64"
 	"encoding/json"
+	"encoding/json/jsontext"
 	"reflect"
 	"slices"
 	"strconv"
 	"time"
-
-	"github.com/go-json-experiment/json/jsontext"
-	"github.com/google/uuid"
+	"uuid"
 
 	"github.com/postrider/postrider/outbox"
 )

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 	"unicode/utf8"
+	"uuid"
 
 	"github.com/postrider/postrider/outbox"
 )
@@ -88,7 +89,7 @@ func storageOf(t reflect.Type) (_ storage, nullable bool) {
 	switch zero := reflect.Zero(t); {
 	case t == reflect.TypeFor[time.Time]():
 		return asTime, false
-	case t.Kind() == reflect.String:
+	case t.Kind() == reflect.String, t == reflect.TypeFor[uuid.UUID]():
 		return asText, false
 	case t.Kind() == reflect.Bool:
 		return asBool, false

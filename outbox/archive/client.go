@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"bytes"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -11,8 +12,6 @@ import (
 	"net/url"
 	"slices"
 	"time"
-
-	json "github.com/go-json-experiment/json/v1"
 
 	"github.com/postrider/postrider/internal/setting"
 	"github.com/postrider/postrider/outbox"

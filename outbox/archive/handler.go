@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"cmp"
 	"crypto/sha256"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -13,8 +14,6 @@ import (
 	"strings"
 	"time"
 	"unicode/utf8"
-
-	json "github.com/go-json-experiment/json/v1"
 
 	"github.com/postrider/postrider/outbox"
 )
