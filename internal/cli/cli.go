@@ -73,7 +73,7 @@ func Run(ctx context.Context, root *cobra.Command, args []string, stdout, stderr
 	flags.String(configFlag, "", "YAML, TOML or JSON `file` of settings")
 	addChoice(flags, &level, "log-level", "least level to log", "info", "debug", "warn", "error")
 	addChoice(flags, &format, "log-format", "form of the logs on standard error", "text", "json")
-	_ = root.MarkPersistentFlagFilename(configFlag, configFormats...)
+	_ = root.MarkPersistentFlagFilename(configFlag, "yaml", "yml", "toml", "json")
 
 	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
 		if cmd.Name() == cobra.ShellCompRequestCmd {

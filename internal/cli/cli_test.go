@@ -128,6 +128,10 @@ func TestBadSettingsStopStartUpAndAreNamed(t *testing.T) {
 		"lease: -5s":                        `lease: -5s is negative`,
 		"batch-size: 1.5":                   `batch-size: "1.5" is not a valid int`,
 		"batch-size: 1\nbatch_size: 2":      `"batch-size" is given twice`,
+		"to: a\nTO: b":                      `"to" is given twice`,
+		"serve.to: a\nserve: {to: b}":       `"serve.to" is given twice`,
+		"routes: [{name: a, Name: b}]":      `"routes.0.name" is given twice`,
+		"to: a\n---\nlease: 5s":             `several YAML documents`,
 		"drain: perhaps":                    `drain: "perhaps" is not a valid bool`,
 		"to: 007":                           `to: it takes text`,
 		"to: [a, b]":                        `to: it takes one value`,
@@ -145,6 +149,7 @@ func TestBadSettingsStopStartUpAndAreNamed(t *testing.T) {
 	}
 	assert.Contains(t, run(t, "serve", file(t, "a.toml", "db = 'a'\nto = stdout")).stderr, "a.toml: line 2")
 	assert.Contains(t, run(t, "serve", file(t, "a.json", "{\n\"db\": \"a\",\n}")).stderr, "a.json: line 3")
+	assert.Contains(t, run(t, "serve", file(t, "a.json", `{"to": "a", "to": "b"}`)).stderr, `duplicate object member name "to"`)
 	assert.Contains(t, run(t, "serve", file(t, "a.ini", "")).stderr, "must end in .yaml")
 	assert.Contains(t, run(t, "serve", "--config=absent.yaml").stderr, "absent.yaml: no such file")
 

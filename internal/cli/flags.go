@@ -100,7 +100,7 @@ func decode(value, target any) error {
 			}
 			return from.Interface(), nil
 		},
-		MatchName: func(key, field string) bool { return strings.EqualFold(strings.ReplaceAll(key, "_", "-"), field) },
+		MatchName: func(key, field string) bool { return canonical(key) == field },
 	})
 	if err == nil {
 		err = decoder.Decode(value)

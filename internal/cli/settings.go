@@ -1,25 +1,19 @@
 package cli
 
 import (
-	"bytes"
 	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
 	"os"
-	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
 
-	"github.com/pelletier/go-toml/v2"
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
-	"github.com/spf13/viper"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 )
 
 const (
@@ -27,8 +21,6 @@ const (
 	variablePrefix    = "POSTRIDER_"
 	serviceAnnotation = "service"
 )
-
-var configFormats = []string{"yaml", "yml", "toml", "json"}
 
 // Service marks a long-running command, whose settings may leave out the
 // command's name. Other commands must not pick up a filter meant for a service.
@@ -98,44 +90,6 @@ func suggest(key string, known []string) string {
 		return ""
 	}
 	return "; did you mean " + strings.Join(slices.Compact(slices.Sorted(slices.Values(matches))), " or ") + "?"
-}
-
-// readFile returns a file's values by dotted key, with "-" for "_".
-func readFile(path string) (map[string]any, error) {
-	if path == "" {
-		return nil, nil
-	}
-	format := strings.ToLower(strings.TrimPrefix(filepath.Ext(path), "."))
-	if !slices.Contains(configFormats, format) {
-		return nil, errors.New("the name of a configuration file must end in .yaml, .yml, .toml or .json")
-	}
-	text, err := os.ReadFile(path)
-	if err != nil {
-		return nil, errors.Unwrap(err) // the caller names the path
-	}
-	if text, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), text); err != nil {
-		return nil, err
-	}
-	v := viper.New()
-	v.SetConfigType(format)
-	if err := v.ReadConfig(bytes.NewReader(text)); err != nil {
-		if syntax, ok := errors.AsType[*toml.DecodeError](err); ok {
-			line, _ := syntax.Position()
-			return nil, fmt.Errorf("line %d: %w", line, syntax)
-		} else if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
-			return nil, fmt.Errorf("line %d: %w", 1+bytes.Count(text[:syntax.Offset], []byte("\n")), syntax)
-		}
-		return nil, err
-	}
-	values := map[string]any{}
-	for _, written := range v.AllKeys() {
-		key := strings.ReplaceAll(written, "_", "-")
-		if _, twice := values[key]; twice {
-			return nil, fmt.Errorf("the key %q is given twice", key)
-		}
-		values[key] = v.Get(written)
-	}
-	return values, nil
 }
 
 func load(flag *pflag.Flag, keys []string, file map[string]any, path string) error {
