@@ -150,6 +150,9 @@ func (h Handler) EventType() string { return h.eventType }
 // GoType returns the type that payloads are bound to, or nil if there is none.
 func (h Handler) GoType() reflect.Type { return h.goType }
 
+// IsEffect reports whether the handler is an [Effect].
+func (h Handler) IsEffect() bool { return h.effect != nil }
+
 // Ignores returns the event types that an [Ignore] names.
 func (h Handler) Ignores() []string { return slices.Clone(h.ignores) }
 

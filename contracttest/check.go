@@ -40,6 +40,8 @@ func (file *requirementFile) check(messages []outbox.Message) (faults []string) 
 			report(m, "topic", fmt.Sprintf("expected a topic among %q, got %q: the consumer would never receive it", file.Topics, m.Topic))
 		case arrived.Defect != "":
 			report(m, "envelope", "its envelope does not survive the wire: "+arrived.Defect)
+		case file.Effects && m.Baseline:
+			continue
 		case len(needs) == 0 && !m.Erased && !slices.Contains(file.Ignores, m.Type):
 			report(m, "type", "it is neither handled nor ignored, so the consumer would hold its stream")
 		}

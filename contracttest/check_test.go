@@ -1,6 +1,7 @@
 package contracttest_test
 
 import (
+	"context"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -59,6 +60,13 @@ func TestContractATombstoneNeedsNoHandler(t *testing.T) {
 	contracttest.Expect(t, messages, "order.paid", "order.paid", outbox.TombstoneType)
 	needs := contracttest.Requirements{Consumer: "billing", Topics: []string{"order"}, Handlers: []consumer.Handler{handle[paid]()}}
 	everyDirection(t, needs, messages, "")
+}
+
+func TestContractEffectsPassOverBaselines(t *testing.T) {
+	messages := capture(t, outbox.Raw{Type: "order.stated", Payload: []byte("{}"), Baseline: true}, paid{"card"})
+	effect := consumer.Effect(func(context.Context, string, outbox.Message, paid) error { return nil })
+	everyDirection(t, contracttest.Requirements{Consumer: "billing", Handlers: []consumer.Handler{effect}}, messages, "")
+	everyDirection(t, contracttest.Requirements{Consumer: "billing", Handlers: []consumer.Handler{handle[paid]()}}, messages, "neither handled nor ignored")
 }
 
 func TestContractRulesAgreeInEveryDirection(t *testing.T) {

@@ -87,6 +87,7 @@ type requirementFile struct {
 	Consumer string         `json:"consumer"`
 	Topics   []string       `json:"topics,omitempty"`
 	Ungated  bool           `json:"ungated,omitzero"`
+	Effects  bool           `json:"effects,omitzero"` // such a consumer passes over baselines
 	Ignores  []string       `json:"ignores,omitempty"`
 	Handles  []*requirement `json:"handles"`
 }
@@ -107,6 +108,7 @@ func (r Requirements) derive(t testing.TB) *requirementFile {
 	t.Helper()
 	file := &requirementFile{Consumer: r.Consumer, Topics: slices.Sorted(slices.Values(r.Topics)), Ungated: r.Ungated}
 	for _, handler := range r.Handlers {
+		file.Effects = file.Effects || handler.IsEffect()
 		if handler.EventType() == "" { // it ignores types, or handles erasure
 			file.Ignores = append(file.Ignores, handler.Ignores()...)
 			continue
@@ -167,7 +169,7 @@ func (file *requirementFile) summary() format {
 		text, _ := json.Marshal(value) // plain data always encodes
 		f.add(part, string(text))
 	}
-	add("the consumer", requirementFile{Consumer: file.Consumer, Topics: file.Topics, Ungated: file.Ungated})
+	add("the consumer", requirementFile{Consumer: file.Consumer, Topics: file.Topics, Ungated: file.Ungated, Effects: file.Effects})
 	for _, eventType := range file.Ignores {
 		f.add(fmt.Sprintf("event %q", eventType), "ignored")
 	}
