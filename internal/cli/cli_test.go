@@ -124,15 +124,15 @@ func TestBadSettingsStopStartUpAndAreNamed(t *testing.T) {
 		"erase: {lease: 5s}":                `unknown key "erase.lease"; did you mean lease or serve.lease?`,
 		"serve: 5":                          `unknown key "serve"`,
 		"help: true":                        `unknown key "help"`,
-		"lease: 5":                          `lease: "5" is not a duration: give a whole number and a unit`,
+		"lease: 5":                          `lease: must be a duration like "30s"`,
 		"lease: -5s":                        `lease: -5s is negative`,
-		"batch-size: 1.5":                   `batch-size: "1.5" is not a valid int`,
+		"batch-size: 1.5":                   `batch-size: must be an integer`,
 		"batch-size: 1\nbatch_size: 2":      `"batch-size" is given twice`,
 		"to: a\nTO: b":                      `"to" is given twice`,
 		"serve.to: a\nserve: {to: b}":       `"serve.to" is given twice`,
 		"routes: [{name: a, Name: b}]":      `"routes.0.name" is given twice`,
 		"to: a\n---\nlease: 5s":             `several YAML documents`,
-		"drain: perhaps":                    `drain: "perhaps" is not a valid bool`,
+		"drain: perhaps":                    `drain: must be true or false`,
 		"to: 007":                           `to: it takes text`,
 		"to: [a, b]":                        `to: it takes one value`,
 		"tenant: [007]":                     `tenant: '[0]' expected type 'string'`,
@@ -148,18 +148,18 @@ func TestBadSettingsStopStartUpAndAreNamed(t *testing.T) {
 		assert.NotContains(t, r.stderr, "hunter2")
 	}
 	assert.Contains(t, run(t, "serve", file(t, "a.toml", "db = 'a'\nto = stdout")).stderr, "a.toml: line 2")
-	assert.Contains(t, run(t, "serve", file(t, "a.json", "{\n\"db\": \"a\",\n}")).stderr, "a.json: line 3")
+	assert.Contains(t, run(t, "serve", file(t, "a.json", "{\n\"db\": \"a\",\n}")).stderr, "a.json: line 2")
 	assert.Contains(t, run(t, "serve", file(t, "a.json", `{"to": "a", "to": "b"}`)).stderr, `duplicate object member name "to"`)
 	assert.Contains(t, run(t, "serve", file(t, "a.ini", "")).stderr, "must end in .yaml")
 	assert.Contains(t, run(t, "serve", "--config=absent.yaml").stderr, "absent.yaml: no such file")
 
-	assert.Contains(t, run(t, "serve", "--lease=5").stderr, `--lease: "5" is not a duration`)
+	assert.Contains(t, run(t, "serve", "--lease=5").stderr, `--lease: must be a duration like "30s"`)
 	assert.NotContains(t, run(t, "serve", "--routes=[{token: hunter2}]").stderr, "hunter2")
 
 	t.Setenv("POSTRIDER_LEESE", "5s")
 	assert.Contains(t, run(t, "serve").stderr, "variable=POSTRIDER_LEESE")
 	t.Setenv("POSTRIDER_LEASE", "5")
-	assert.Contains(t, run(t, "serve").stderr, `POSTRIDER_LEASE: "5" is not a duration`)
+	assert.Contains(t, run(t, "serve").stderr, `POSTRIDER_LEASE: must be a duration like "30s"`)
 }
 
 func TestExitStatuses(t *testing.T) {

@@ -57,6 +57,9 @@ var parsers = map[string]func([]byte) (map[string]any, error){".yaml": parseYAML
 func parseYAML(text []byte) (map[string]any, error) {
 	var documents []map[string]any
 	err := yaml.Load(text, &documents, yaml.WithAllDocuments())
+	if bad, ok := errors.AsType[*yaml.LoadError](err); ok {
+		return nil, fmt.Errorf("line %d: %s", bad.Mark.Line, bad.Message)
+	}
 	documents = slices.DeleteFunc(documents, func(document map[string]any) bool { return len(document) == 0 })
 	if err != nil || len(documents) == 0 {
 		return nil, err

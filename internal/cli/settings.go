@@ -155,22 +155,13 @@ func set(flag *pflag.Flag, value any) error {
 			return errors.New("it takes text, so put the value in quotes") // YAML has already read 007 as 7
 		}
 	}
-	return explain(flag.Value.Set(text), kind, text)
+	return flag.Value.Set(text)
 }
 
 // flagError is a flag's error without pflag's echo of the value, which may be secret.
 func flagError(_ *cobra.Command, err error) error {
 	if bad, ok := errors.AsType[*pflag.InvalidValueError](err); ok {
-		return fmt.Errorf("--%s: %w", bad.GetFlag().Name, explain(bad.Unwrap(), bad.GetFlag().Value.Type(), bad.GetValue()))
-	}
-	return err
-}
-
-func explain(err error, kind, text string) error {
-	if _, ok := errors.AsType[*strconv.NumError](err); ok {
-		return fmt.Errorf("%q is not a valid %s", text, kind)
-	} else if err != nil && kind == "duration" {
-		return fmt.Errorf("%q is not a duration: give a whole number and a unit, such as 500ms, 5s or 24h", text)
+		return fmt.Errorf("--%s: %w", bad.GetFlag().Name, bad.Unwrap())
 	}
 	return err
 }
