@@ -75,8 +75,8 @@ func file(t *testing.T, name, text string) string {
 }
 
 func TestEverySourceGivesTheSameSettings(t *testing.T) {
-	want := result{settings: settings{DB: cli.Database{URL: "sqlite:a.db", Schema: "postrider"}, To: "stdout", Size: 2000000,
-		Lease: 5 * time.Second, Drain: true, Tenants: []string{"Acme", "007"}, Routes: []route{{"Mail.v1", true}}}}
+	want := result{DB: cli.Database{URL: "sqlite:a.db", Schema: "postrider"}, To: "stdout", Size: 2000000,
+		Lease: 5 * time.Second, Drain: true, Tenants: []string{"Acme", "007"}, Routes: []route{{"Mail.v1", true}}}
 	const routes = `[{name: Mail.v1, start-at-end: true}]`
 	assert.Equal(t, want, run(t, "serve", "--db=sqlite:a.db", "--to=stdout", "--batch-size=2000000", "--lease=5s", "--drain",
 		"--tenant=Acme,007", "--routes", routes))
@@ -115,7 +115,7 @@ func TestFlagBeatsVariableBeatsFile(t *testing.T) {
 func TestOneFileServesEveryCommandWithoutLeakingFilters(t *testing.T) {
 	t.Setenv("POSTRIDER_CONFIG", strings.TrimPrefix(file(t, "a.yaml", "db: sqlite:a.db\ntenant: [acme]\nserve: {lease: 5s}"), "--config="))
 	t.Setenv("POSTRIDER_TENANT", "acme")
-	assert.Equal(t, result{settings: settings{DB: cli.Database{URL: "sqlite:a.db", Schema: "postrider"}}}, run(t, "erase"))
+	assert.Equal(t, result{DB: cli.Database{URL: "sqlite:a.db", Schema: "postrider"}}, run(t, "erase"))
 }
 
 func TestBadSettingsStopStartUpAndAreNamed(t *testing.T) {
@@ -171,7 +171,7 @@ func TestExitStatuses(t *testing.T) {
 
 func TestErrorsAndLogsHidePasswordsAndEscapes(t *testing.T) {
 	for _, url := range []string{"postgres://u:hunter2@h/db", "postgres://u:a@b/hunter2@h/db", "nats://hunter2@h", "postgres://h/db?sslpassword=hunter2&a=b"} {
-		for _, args := range [][]string{{"group", "fail", "--db", url}, {"group", "fail", "--log-format=json", "--db", url}, {url}, {"serve", "--lease", url}} {
+		for _, args := range [][]string{{"group", "fail", "--db", url}, {"group", "fail", "--log-format=json", "--db", url}, {url}, {"serve", "--log-level", url}} {
 			stderr := run(t, args...).stderr
 			assert.Contains(t, stderr, "***")
 			assert.NotContains(t, stderr, "hunter2")
