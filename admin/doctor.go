@@ -207,7 +207,7 @@ func missingGrants(tx *sqldb.Tx, role Role) ([]string, error) {
 			}
 		}
 	}
-	return sqldb.Column[string](tx, `SELECT privilege || ' on ' || object FROM {set} WHERE NOT CASE kind
+	return tx.Column[string](`SELECT privilege || ' on ' || object FROM {set} WHERE NOT CASE kind
 		WHEN 'TABLE' THEN has_table_privilege('postrider.' || object, privilege)
 		ELSE has_sequence_privilege('postrider.' || object, privilege) END`, wanted)
 }

@@ -230,7 +230,7 @@ func (a *Admin) mark(ctx context.Context, filter Filter, action Action, eligible
 	}
 	return a.actOnEach(ctx, action, func(tx *sqldb.Tx) (total int64, err error) {
 		where := filter.where(tx)
-		seqs, err := sqldb.Column[int64](tx, `SELECT seq FROM postrider.held WHERE discard = '' AND `+eligible+` AND `+where.text+` ORDER BY seq`, where.args...)
+		seqs, err := tx.Column[int64](`SELECT seq FROM postrider.held WHERE discard = '' AND `+eligible+` AND `+where.text+` ORDER BY seq`, where.args...)
 		if err != nil {
 			return 0, err
 		}

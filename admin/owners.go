@@ -40,7 +40,7 @@ func (a *Admin) Owners(ctx context.Context) (owners []Owner, err error) {
 }
 
 func listOwners(tx *sqldb.Tx) ([]Owner, error) {
-	return sqldb.Column[Owner](tx, `SELECT 'route:' || name FROM postrider.routes UNION ALL SELECT 'consumer:' || name FROM postrider.consumers ORDER BY 1`)
+	return tx.Column[Owner](`SELECT 'route:' || name FROM postrider.routes UNION ALL SELECT 'consumer:' || name FROM postrider.consumers ORDER BY 1`)
 }
 
 // locate returns the one database that has an owner, and an Admin for it alone.

@@ -31,8 +31,8 @@ func TestStatusSaysWhenARebuildIsNeededOrHasFailed(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, store *outbox.Store) {
 		ops := must(admin.New(admin.Database{Store: store}))
 		baskets := consumer.StreamTable[basket]("baskets", "order")
-		add := consumer.Project(baskets, func(b *basket, _ outbox.Message, _ itemAdded) error { b.Items++; return nil })
-		remove := consumer.Project(baskets, func(b *basket, _ outbox.Message, _ itemRemoved) error { b.Items--; return nil })
+		add := baskets.Project(func(b *basket, _ outbox.Message, _ itemAdded) error { b.Items++; return nil })
+		remove := baskets.Project(func(b *basket, _ outbox.Message, _ itemRemoved) error { b.Items--; return nil })
 		build := func(revision int, handlers ...consumer.Handler) *consumer.Consumer {
 			c := must(consumer.New(store, consumer.Config{Name: "baskets", Revision: revision, Handlers: handlers, Archive: store, Logger: quiet}))
 			require.NoError(t, c.Migrate(t.Context()))

@@ -58,7 +58,7 @@ const idPrefix = "0199b5c2-7d1e-7c3a-9f40-"
 
 func (l *lab) newMess(store *outbox.Store, held int) mess {
 	c := get(consumer.New(store, consumer.Config{Name: "notes",
-		Handlers: []consumer.Handler{consumer.Project(consumer.StreamTable[note]("notes", streamType), foldNote)}}))
+		Handlers: []consumer.Handler{consumer.StreamTable[note]("notes", streamType).Project(foldNote)}}))
 	must(c.Migrate(l.ctx))
 	must(c.Drain(l.ctx))
 	must(get(relay.New(store, relay.Config{}, relay.Route{Name: "notes", Sink: c})).Drain(l.ctx))

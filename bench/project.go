@@ -36,7 +36,7 @@ func foldNote(n *note, _ outbox.Message, e noted) error {
 // newProjection returns a consumer whose table has its name.
 func (l *lab) newProjection(store *outbox.Store, config consumer.Config, fold func(*note, outbox.Message, noted) error) (_ *consumer.Consumer, table string) {
 	config.Name = l.name("notes")
-	config.Handlers = []consumer.Handler{consumer.Project(consumer.StreamTable[note](config.Name, streamType), fold)}
+	config.Handlers = []consumer.Handler{consumer.StreamTable[note](config.Name, streamType).Project(fold)}
 	c := get(consumer.New(store, config))
 	must(c.Migrate(l.ctx))
 	return c, config.Name

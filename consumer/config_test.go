@@ -18,7 +18,7 @@ type writeOnly struct{}
 func (writeOnly) Value() (driver.Value, error) { return "", nil }
 
 func into[Row any]() consumer.Handler {
-	return consumer.Project(consumer.StreamTable[Row]("t", "page"), func(*Row, outbox.Message, typed) error { return nil })
+	return consumer.StreamTable[Row]("t", "page").Project(func(*Row, outbox.Message, typed) error { return nil })
 }
 
 func TestNewNamesWhatIsWrong(t *testing.T) {
@@ -45,9 +45,9 @@ func TestNewNamesWhatIsWrong(t *testing.T) {
 		"declared twice":              with(projectPages(), projectPages()),
 		"names no event type":         with(consumer.HandleRaw("", nil)),
 		"by value":                    with(consumer.Handle(func(context.Context, *consumer.Tx, outbox.Message, *typed) error { return nil })),
-		"which has no handler":        with(consumer.Project(pagesTable().OpensWith("page.copied"), addText)),
-		`no column "name" to index`:   with(consumer.Project(pagesTable().WithIndex("name"), addText)),
-		"needs ProjectShared":         with(consumer.Project(consumer.SharedTable[letterCount]("t"), func(*letterCount, outbox.Message, typed) error { return nil })),
+		"which has no handler":        with(pagesTable().OpensWith("page.copied").Project(addText)),
+		`no column "name" to index`:   with(pagesTable().WithIndex("name").Project(addText)),
+		"needs ProjectShared":         with(consumer.SharedTable[letterCount]("t").Project(func(*letterCount, outbox.Message, typed) error { return nil })),
 		"a struct as its row":         with(into[int]()),
 		`tag one field`:               with(into[letterCount]()),
 		"field Name must be exported": with(into[struct{ Name string }]()),

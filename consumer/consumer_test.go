@@ -41,7 +41,7 @@ func TestRunRetriesRepairsAndRunsEffects(t *testing.T) {
 		log := testdb.ReadAll(f, f.store)
 		var folds, calls atomic.Int32
 		config := consumer.Config{Archive: f.store, GapGrace: time.Millisecond, MaxBackoff: time.Millisecond}
-		projection := f.consumer(config, consumer.Project(pagesTable(), func(p *page, m outbox.Message, e typed) error {
+		projection := f.consumer(config, pagesTable().Project(func(p *page, m outbox.Message, e typed) error {
 			if folds.Add(1) < 4 {
 				return errors.New("not yet")
 			}

@@ -9,7 +9,7 @@
 //
 // There are three kinds of [Handler]:
 //
-//   - A projection ([Project], [ProjectShared]) is a pure function of a row and
+//   - A projection ([Table.Project], [Table.ProjectShared]) is a pure function of a row and
 //     an event. Rows are loaded and saved once a batch, and can be rebuilt.
 //   - A transactional handler ([Handle]) runs any SQL in the batch's transaction.
 //   - An effect ([Effect]) calls the outside world, at least once, with no

@@ -29,7 +29,7 @@ func TestNoOrderOfArrivalKeepsErasedData(t *testing.T) {
 	}
 	onEach(t, func(f *fixture) {
 		for name, ungated := range map[string]bool{"gated": false, "ungated": true} {
-			c := f.consumer(consumer.Config{Name: name, Ungated: ungated, MaxAttempts: 1}, consumer.Project(pagesTable(), failOn("!")),
+			c := f.consumer(consumer.Config{Name: name, Ungated: ungated, MaxAttempts: 1}, pagesTable().Project(failOn("!")),
 				consumer.Handle(writeJournal), consumer.HandleErasure(forgetJournal))
 			var all []outbox.Message
 			for _, batch := range inEveryOrder(history) {
@@ -56,7 +56,7 @@ func TestNoOrderOfArrivalKeepsErasedData(t *testing.T) {
 
 func TestATombstoneReleasesWhatComesAfterIt(t *testing.T) {
 	onEach(t, func(f *fixture) {
-		c := f.consumer(consumer.Config{MaxAttempts: 1}, consumer.Project(pagesTable(), failOn("!")))
+		c := f.consumer(consumer.Config{MaxAttempts: 1}, pagesTable().Project(failOn("!")))
 		f.publish(c, msg("a", 1, "x"), msg("a", 2, "!"), msg("a", 5, "z"), msg("b", 1, "x"), loose("loose", "!"))
 		f.is("loose dead/1, a2 dead/1, a5 behind", f.held)
 		erased := loose("loose", "")
@@ -105,7 +105,7 @@ func eraseHeld(tx *sqldb.Tx, upTo outbox.Message) error {
 
 func TestHeldMessagesThatWereBlankedInPlaceAreTombstones(t *testing.T) {
 	onEach(t, func(f *fixture) {
-		c := f.consumer(consumer.Config{MaxAttempts: 1}, consumer.Project(pagesTable(), failOn("!")))
+		c := f.consumer(consumer.Config{MaxAttempts: 1}, pagesTable().Project(failOn("!")))
 		f.publish(c, msg("a", 1, "x"), msg("a", 2, "!"), msg("a", 4, "y"))
 		require.NoError(f, f.db.Update(f.Context(), func(tx *sqldb.Tx) error { return eraseHeld(tx, tombstone("a", 5)) }))
 		require.Empty(f, f.heldError("a2")+string(f.heldMessage("a2").Payload)+string(f.heldMessage("a4").Payload))
@@ -185,7 +185,7 @@ func TestATenantsTombstoneErasesItsEarlierDeadLettersWithNoStream(t *testing.T) 
 
 // retractLetter undoes countLetters for a page of one event.
 func retractLetter(pages *consumer.Table[page], letters *consumer.Table[letterCount]) consumer.Handler {
-	return consumer.Retract(pages, letters,
+	return letters.Retract(pages,
 		func(erased page) letterCount { return letterCount{Letter: erased.Text} },
 		func(row *letterCount, _ page) error {
 			if row.N--; row.N == 0 {
@@ -198,7 +198,7 @@ func retractLetter(pages *consumer.Table[page], letters *consumer.Table[letterCo
 func TestARetractedStreamLeavesTheTotalsAsARebuildHasThem(t *testing.T) {
 	onEach(t, func(f *fixture) {
 		pages, letters := pagesTable(), lettersTable()
-		c := f.consumer(consumer.Config{Archive: f.store}, countLettersIn(letters), consumer.Project(pages, addText), retractLetter(pages, letters))
+		c := f.consumer(consumer.Config{Archive: f.store}, countLettersIn(letters), pages.Project(addText), retractLetter(pages, letters))
 		erase := func(id string) {
 			_, err := archive.EraseStreams(f.Context(), f.store, []outbox.Stream{pageStream(id)}, archive.EraseConfig{})
 			require.NoError(f, err)
@@ -233,7 +233,7 @@ func TestARetractedStreamLeavesTheTotalsAsARebuildHasThem(t *testing.T) {
 func TestAStreamThatAwaitsItsRetractionIsNotRebuiltAlone(t *testing.T) {
 	onEach(t, func(f *fixture) {
 		pages, letters := pagesTable(), lettersTable()
-		c := f.consumer(consumer.Config{Archive: f.store}, countLettersIn(letters), consumer.Project(pages, addText), retractLetter(pages, letters))
+		c := f.consumer(consumer.Config{Archive: f.store}, countLettersIn(letters), pages.Project(addText), retractLetter(pages, letters))
 		f.write("a", "x")
 		f.deliverLog(c)
 		_, err := archive.EraseStreams(f.Context(), f.store, []outbox.Stream{pageStream("a")}, archive.EraseConfig{})

@@ -13,7 +13,7 @@ import (
 func ExampleConsumer_Rebuild() {
 	ctx, store, done := exampleStore()
 	defer done()
-	add := consumer.Project(consumer.StreamTable[Balance]("balances", "account"), func(row *Balance, _ outbox.Message, e Deposited) error {
+	add := consumer.StreamTable[Balance]("balances", "account").Project(func(row *Balance, _ outbox.Message, e Deposited) error {
 		row.Cents += e.Cents
 		return nil
 	})

@@ -35,7 +35,7 @@ func Example() {
 	c, err := consumer.New(store, consumer.Config{
 		Name: "balances",
 		Handlers: []consumer.Handler{
-			consumer.Project(balances, func(row *Balance, _ outbox.Message, e Deposited) error {
+			balances.Project(func(row *Balance, _ outbox.Message, e Deposited) error {
 				row.Cents += e.Cents
 				return nil
 			}),
@@ -61,7 +61,7 @@ func Example() {
 	// Output: 750
 }
 
-func ExampleProjectShared() {
+func ExampleTable_ProjectShared() {
 	ctx, store, done := exampleStore()
 	defer done()
 
@@ -69,7 +69,7 @@ func ExampleProjectShared() {
 		Date  string `db:"date" postrider:"key"`
 		Cents int64  `db:"cents"`
 	}
-	handler := consumer.ProjectShared(consumer.SharedTable[Day]("daily_deposits"),
+	handler := consumer.SharedTable[Day]("daily_deposits").ProjectShared(
 		func(m outbox.Message, _ Deposited) Day { return Day{Date: m.OccurredAt.Format("2006-01-02")} },
 		func(row *Day, _ outbox.Message, e Deposited) error {
 			row.Cents += e.Cents

@@ -82,7 +82,7 @@ func TestOneBadMessageLeavesNoTraceAndTheRestCommit(t *testing.T) {
 			f.Run(test.name, func(t *testing.T) {
 				f := newFixture(t, f.store)
 				c := f.consumer(consumer.Config{Name: fmt.Sprint("case", i)}, countLetters(),
-					consumer.Project(pagesTable(), func(p *page, m outbox.Message, e typed) error {
+					pagesTable().Project(func(p *page, m outbox.Message, e typed) error {
 						if _ = addText(p, m, e); m.ID == "b2" && test.fold != nil {
 							return test.fold(p)
 						}
@@ -130,7 +130,7 @@ func TestARolledBackFoldDoesNotReachAnEarlierEvent(t *testing.T) {
 		Tags   map[string]string `db:"tags"`
 	}
 	onEach(t, func(f *fixture) {
-		c := f.consumer(consumer.Config{}, consumer.Project(consumer.StreamTable[row]("tags", "page"), func(r *row, _ outbox.Message, e tagged) error {
+		c := f.consumer(consumer.Config{}, consumer.StreamTable[row]("tags", "page").Project(func(r *row, _ outbox.Message, e tagged) error {
 			if r.Tags == nil {
 				r.Tags = e.Tags
 				return nil
@@ -214,7 +214,7 @@ func TestUnreadableEnvelopesAreDeadLetters(t *testing.T) {
 func TestDeadLettersKeepOrderUntilRetriedOrDiscarded(t *testing.T) {
 	onEach(t, func(f *fixture) {
 		config := consumer.Config{MaxAttempts: 3}
-		broken := func() *consumer.Consumer { return f.consumer(config, consumer.Project(pagesTable(), failOn("!"))) }
+		broken := func() *consumer.Consumer { return f.consumer(config, pagesTable().Project(failOn("!"))) }
 		batch := []outbox.Message{msg("a", 1, "!"), msg("a", 2, "x"), msg("b", 1, "!"), msg("b", 2, "x"), msg("b", 3, "y"), msg("c", 1, "x")}
 		for _, state := range []string{"retry/1", "retry/2", "dead/3", "dead/3"} {
 			c := broken() // as after a restart
@@ -242,7 +242,7 @@ func TestDeadLettersKeepOrderUntilRetriedOrDiscarded(t *testing.T) {
 func TestRetriesAtALimitedRate(t *testing.T) {
 	onEach(t, func(f *fixture) {
 		batch := []outbox.Message{msg("a", 1, "!"), msg("b", 1, "!"), msg("c", 1, "!")}
-		f.publish(f.consumer(consumer.Config{MaxAttempts: 1}, consumer.Project(pagesTable(), failOn("!"))), batch...)
+		f.publish(f.consumer(consumer.Config{MaxAttempts: 1}, pagesTable().Project(failOn("!"))), batch...)
 		f.asOperator([]string{"a1", "b1", "c1"}, func(tx *sqldb.Tx, seqs []int64) (int64, error) {
 			return held.RequestRetry(tx, seqs, 0, time.Hour)
 		})
@@ -411,14 +411,14 @@ func TestRetriesAreOnTimeInAnyZone(t *testing.T) {
 		f := newFixture(t, testdb.Open(t, address.String()))
 		require.Equal(t, zone, f.rows(`SHOW timezone`))
 
-		c := f.consumer(consumer.Config{}, consumer.Project(pagesTable(), failOn("!")))
+		c := f.consumer(consumer.Config{}, pagesTable().Project(failOn("!")))
 		f.publish(c, msg("a", 1, "!"))
 		f.drain(c)
 		f.is("a1 retry/1", f.held)
 		soonest, latest := time.Now().Add(25*time.Minute), time.Now().Add(time.Hour)
 		require.Equal(t, "a1", f.rows(`SELECT id FROM postrider.held WHERE next_try BETWEEN $1 AND $2`, soonest.UnixMicro(), latest.UnixMicro()))
 
-		quick := f.consumer(consumer.Config{MaxAttempts: 3, MaxBackoff: time.Millisecond}, consumer.Project(pagesTable(), failOn("!")))
+		quick := f.consumer(consumer.Config{MaxAttempts: 3, MaxBackoff: time.Millisecond}, pagesTable().Project(failOn("!")))
 		f.run(quick)
 		f.publish(quick, msg("b", 1, "!"))
 		f.becomes("a1 retry/1, b1 dead/3", f.held)

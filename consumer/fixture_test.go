@@ -57,14 +57,14 @@ func addText(p *page, _ outbox.Message, e typed) error {
 	return nil
 }
 
-func projectPages() consumer.Handler { return consumer.Project(pagesTable(), addText) }
+func projectPages() consumer.Handler { return pagesTable().Project(addText) }
 
 func lettersTable() *consumer.Table[letterCount] { return consumer.SharedTable[letterCount]("letters") }
 
 func countLetters() consumer.Handler { return countLettersIn(lettersTable()) }
 
 func countLettersIn(letters *consumer.Table[letterCount]) consumer.Handler {
-	return consumer.ProjectShared(letters,
+	return letters.ProjectShared(
 		func(_ outbox.Message, e typed) letterCount { return letterCount{Letter: e.Text} },
 		func(row *letterCount, _ outbox.Message, _ typed) error {
 			row.N++
@@ -206,7 +206,7 @@ func (f *fixture) rows(query string, args ...any) string {
 	f.Helper()
 	var rows []string
 	require.NoError(f, f.db.View(f.Context(), func(tx *sqldb.Tx) (err error) {
-		rows, err = sqldb.Column[string](tx, query, args...)
+		rows, err = tx.Column[string](query, args...)
 		return err
 	}))
 	return strings.Join(rows, ", ")
@@ -260,7 +260,7 @@ func (f *fixture) becomes(want string, got func() string) {
 func (f *fixture) asOperator(ids []string, act func(tx *sqldb.Tx, seqs []int64) (int64, error)) {
 	f.Helper()
 	require.NoError(f, f.db.Update(f.Context(), func(tx *sqldb.Tx) error {
-		seqs, err := sqldb.Column[int64](tx, `SELECT seq FROM postrider.held WHERE id = ANY($1)`, ids)
+		seqs, err := tx.Column[int64](`SELECT seq FROM postrider.held WHERE id = ANY($1)`, ids)
 		require.NoError(f, err)
 		n, err := act(tx, seqs)
 		require.EqualValues(f, len(ids), n)

@@ -138,7 +138,7 @@ func TestRepairWhereHistoryIsPruned(t *testing.T) {
 		f.exec(`UPDATE postrider.streams SET erased = 6 WHERE stream_id = 'erased'`)
 
 		table := pagesTable()
-		c := f.consumer(consumer.Config{Archive: f.served()}, consumer.Project(table, addText), consumer.Project(table, takeCopy))
+		c := f.consumer(consumer.Config{Archive: f.served()}, table.Project(addText), table.Project(takeCopy))
 		f.publish(c, before[1], after[5], begun[0], begun[4], erased[0], erased[2])
 		f.skipTheWait()
 		f.drain(c)
@@ -149,7 +149,7 @@ func TestRepairWhereHistoryIsPruned(t *testing.T) {
 
 		// One table that cannot take the baseline is enough to keep the gap open.
 		table = consumer.StreamTable[page]("others", "page")
-		c = f.consumer(consumer.Config{Name: "other", Archive: f.store}, consumer.Project(table, addText), consumer.Project(table, takeCopy), countLetters())
+		c = f.consumer(consumer.Config{Name: "other", Archive: f.store}, table.Project(addText), table.Project(takeCopy), countLetters())
 		f.publish(c, after[5])
 		f.skipTheWait()
 		f.drain(c)

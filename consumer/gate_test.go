@@ -109,15 +109,15 @@ func TestIgnoredTypesAdvanceTheVersion(t *testing.T) {
 
 func TestARollingDeployLosesNoNewType(t *testing.T) {
 	onEach(t, func(f *fixture) {
-		old := f.consumer(consumer.Config{}, consumer.Project(pagesTable().OpensWith("page.typed"), addText))
+		old := f.consumer(consumer.Config{}, pagesTable().OpensWith("page.typed").Project(addText))
 		f.publish(old, msg("a", 1, "x"), at("a", 2, renamed{"N"}), msg("a", 3, "y"), at("b", 1, renamed{"N"}), msg("c", 1, "x"))
 		f.drain(old)
 		f.is("a=x, c=x", f.pages)
 		f.is("a2 unhandled, a3 behind, b1 unhandled", f.held)
 
 		table := pagesTable().OpensWith("page.typed", "page.renamed")
-		next := f.consumer(consumer.Config{}, consumer.Project(table, addText),
-			consumer.Project(table, func(p *page, m outbox.Message, e renamed) error { return addText(p, m, typed{e.Name}) }))
+		next := f.consumer(consumer.Config{}, table.Project(addText),
+			table.Project(func(p *page, m outbox.Message, e renamed) error { return addText(p, m, typed{e.Name}) }))
 		f.run(old)
 		f.run(next)
 		f.becomes("a=xNy, b=N, c=x", f.pages)
@@ -141,7 +141,7 @@ func TestTenantsAndConsumersAreApart(t *testing.T) {
 
 func TestUngatedAppliesEachMessageOnceAsItArrives(t *testing.T) {
 	onEach(t, func(f *fixture) {
-		c := f.consumer(consumer.Config{Ungated: true}, consumer.Project(pagesTable(), failOn("bad")))
+		c := f.consumer(consumer.Config{Ungated: true}, pagesTable().Project(failOn("bad")))
 		f.publish(c, msg("a", 7, "7"))
 		f.publish(c, msg("a", 3, "3"), msg("a", 7, "7"))
 		f.publish(c, msg("a", 9, "bad"), msg("a", 12, "!"))
@@ -184,7 +184,7 @@ func TestMessagesWithNoStreamWaitForNoOther(t *testing.T) {
 func TestInboxExpiryBringsNothingBack(t *testing.T) {
 	onEach(t, func(f *fixture) {
 		config := consumer.Config{InboxRetention: time.Microsecond}
-		c := f.consumer(config, consumer.Project(pagesTable(), func(p *page, m outbox.Message, e typed) error {
+		c := f.consumer(config, pagesTable().Project(func(p *page, m outbox.Message, e typed) error {
 			if e.Text == "delete" {
 				return consumer.ErrDeleteRow
 			}

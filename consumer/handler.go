@@ -46,8 +46,8 @@ var ErrDeleteRow = errors.New("delete the row")
 // Project folds events into their stream's row of a [StreamTable]. A new row is
 // zero but for its key. fold must depend on its arguments alone, since a rebuild
 // has to arrive at the same row.
-func Project[Row any, E outbox.Event](table *Table[Row], fold func(row *Row, m outbox.Message, event E) error) Handler {
-	h := projection(table, fold)
+func (t *Table[Row]) Project[E outbox.Event](fold func(row *Row, m outbox.Message, event E) error) Handler {
+	h := t.projection(fold)
 	if h.table.IsShared() {
 		h.err = errors.Join(h.err, fmt.Errorf("table %s is shared, so it needs ProjectShared", h.table.Name))
 	}
@@ -57,9 +57,9 @@ func Project[Row any, E outbox.Event](table *Table[Row], fold func(row *Row, m o
 // ProjectShared folds events into a row of a [SharedTable], which key names by
 // returning a Row with its key fields set. Streams reach a shared row in no
 // particular order, so the result must not depend on it: count, sum, take the greatest.
-func ProjectShared[Row any, E outbox.Event](table *Table[Row], key func(m outbox.Message, event E) Row,
+func (t *Table[Row]) ProjectShared[E outbox.Event](key func(m outbox.Message, event E) Row,
 	fold func(row *Row, m outbox.Message, event E) error) Handler {
-	h := projection(table, fold)
+	h := t.projection(fold)
 	h.keyOf = func(m *outbox.Message, event any) any { return new(key(*m, *event.(*E))) }
 	if !h.table.IsShared() {
 		h.err = errors.Join(h.err, fmt.Errorf("table %s has a row for each stream, so it needs Project", h.table.Name))
@@ -71,8 +71,8 @@ func ProjectShared[Row any, E outbox.Event](table *Table[Row], key func(m outbox
 // events are gone by then, so key and fold get its last row in from, if it had one.
 // Without it a total goes on counting the stream, which a rebuild no longer can,
 // and [Consumer.Reconcile] reports the difference.
-func Retract[Own, Row any](from *Table[Own], table *Table[Row], key func(erased Own) Row, fold func(row *Row, erased Own) error) Handler {
-	h := Handler{table: table.table, retracts: from.table, err: table.table.Err,
+func (t *Table[Row]) Retract[Own any](from *Table[Own], key func(erased Own) Row, fold func(row *Row, erased Own) error) Handler {
+	h := Handler{table: t.table, retracts: from.table, err: t.table.Err,
 		keyOf: func(_ *outbox.Message, erased any) any { return new(key(*erased.(*Own))) },
 		fold:  func(row any, _ *outbox.Message, erased any) error { return fold(row.(*Row), *erased.(*Own)) }}
 	if h.retracts.IsShared() || !h.table.IsShared() {
@@ -81,9 +81,9 @@ func Retract[Own, Row any](from *Table[Own], table *Table[Row], key func(erased 
 	return h
 }
 
-func projection[Row any, E outbox.Event](table *Table[Row], fold func(*Row, outbox.Message, E) error) Handler {
+func (t *Table[Row]) projection[E outbox.Event](fold func(*Row, outbox.Message, E) error) Handler {
 	h := typed[E]()
-	h.table, h.err = table.table, errors.Join(h.err, table.table.Err)
+	h.table, h.err = t.table, errors.Join(h.err, t.table.Err)
 	h.fold = func(row any, m *outbox.Message, event any) error { return fold(row.(*Row), *m, *event.(*E)) }
 	return h
 }
@@ -144,7 +144,7 @@ func typed[E outbox.Event]() Handler {
 	return h
 }
 
-// EventType returns the name of the type handled, or "" for [Ignore], [Retract] and [HandleErasure].
+// EventType returns the name of the type handled, or "" for [Ignore], [Table.Retract] and [HandleErasure].
 func (h Handler) EventType() string { return h.eventType }
 
 // GoType returns the type that payloads are bound to, or nil if there is none.

@@ -33,7 +33,7 @@ func (r *round) readInbox() error {
 	if ids.Len() == 0 {
 		return nil
 	}
-	found, err := sqldb.Column[string](r.tx, sqldb.Hot+`SELECT t.id FROM `+r.tx.Probe("postrider.inbox", "t.id = s.id AND t.consumer = $1"), r.config.Name, ids)
+	found, err := r.tx.Column[string](sqldb.Hot+`SELECT t.id FROM `+r.tx.Probe("postrider.inbox", "t.id = s.id AND t.consumer = $1"), r.config.Name, ids)
 	for _, id := range found {
 		r.inInbox[id] = true
 	}

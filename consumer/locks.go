@@ -95,6 +95,6 @@ func lockAll(tx *sqldb.Tx, locks []int64) error {
 		return nil
 	}
 	slices.Sort(locks)
-	_, err := sqldb.Column[int64](tx, sqldb.Hot+`SELECT count(pg_advisory_xact_lock(key)) FROM unnest($1::bigint[]) key`, slices.Compact(locks))
+	_, err := tx.Column[int64](sqldb.Hot+`SELECT count(pg_advisory_xact_lock(key)) FROM unnest($1::bigint[]) key`, slices.Compact(locks))
 	return err
 }

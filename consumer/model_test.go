@@ -52,7 +52,7 @@ func TestTheGateAgreesWithItsModel(t *testing.T) {
 	onEach(t, func(f *fixture) {
 		var broken map[string]bool
 		c := f.consumer(consumer.Config{MaxAttempts: 1}, consumer.Ignore("page.renamed"),
-			consumer.Project(pagesTable(), func(p *page, m outbox.Message, e typed) error {
+			pagesTable().Project(func(p *page, m outbox.Message, e typed) error {
 				if _ = addText(p, m, e); broken[m.ID] && m.Version%2 == 0 {
 					return errors.New("broken fold")
 				}

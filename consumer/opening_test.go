@@ -42,7 +42,7 @@ func takeCopy(p *page, _ outbox.Message, e copied) error {
 func TestAStreamWithNoOpeningWaitsForItsBaseline(t *testing.T) {
 	onEach(t, func(f *fixture) {
 		table := pagesTable().OpensWith("page.copied")
-		c := f.consumer(consumer.Config{}, consumer.Project(table, takeCopy), consumer.Project(table, func(p *page, m outbox.Message, e typed) error {
+		c := f.consumer(consumer.Config{}, table.Project(takeCopy), table.Project(func(p *page, m outbox.Message, e typed) error {
 			if p.Text == "" {
 				f.Errorf("%s was folded onto an empty row", m.ID)
 			}
@@ -61,7 +61,7 @@ func TestAStreamWithNoOpeningWaitsForItsBaseline(t *testing.T) {
 		f.publish(c, history("a")[:2]...)
 		f.drain(c)
 		f.is("a1 no_baseline, a2 behind", f.held)
-		f.drain(f.consumer(consumer.Config{}, consumer.Project(pagesTable().OpensWith("page.typed"), addText)))
+		f.drain(f.consumer(consumer.Config{}, pagesTable().OpensWith("page.typed").Project(addText)))
 		require.Equal(f, "12", f.rows(`SELECT text FROM pages WHERE id = 'a'`))
 	})
 }
@@ -69,7 +69,7 @@ func TestAStreamWithNoOpeningWaitsForItsBaseline(t *testing.T) {
 func TestASkipOrADiscardDoesNotOpenAStream(t *testing.T) {
 	onEach(t, func(f *fixture) {
 		table := pagesTable().OpensWith("page.copied")
-		c := f.consumer(consumer.Config{}, consumer.Project(table, takeCopy), consumer.Project(table, addText))
+		c := f.consumer(consumer.Config{}, table.Project(takeCopy), table.Project(addText))
 		unreadable := at("a", 1, copied{})
 		unreadable.Payload = nil
 		f.publish(c, unreadable, msg("a", 2, "2"), msg("b", 2, "2"), msg("b", 3, "3"))

@@ -36,7 +36,7 @@ func TestRebuildDoesNotUndoAMessageWithNoStreamThatCameMeanwhile(t *testing.T) {
 func TestRebuildPassesOverAStreamThatHasYetToOpen(t *testing.T) {
 	onEach(t, func(f *fixture) {
 		pages := pagesTable().OpensWith("page.copied")
-		c := f.consumer(consumer.Config{Archive: f.store}, consumer.Project(pages, addText), projectCopies(pages))
+		c := f.consumer(consumer.Config{Archive: f.store}, pages.Project(addText), projectCopies(pages))
 		testdb.Append(f, f.store, pageStream("a"), typed{"x"}, outbox.Raw{ID: "bad", Type: "page.copied", Payload: []byte("{")})
 		testdb.Append(f, f.store, pageStream("b"), copied{"y"})
 		f.deliverLog(c)
@@ -48,7 +48,7 @@ func TestRebuildPassesOverAStreamThatHasYetToOpen(t *testing.T) {
 func TestRebuildStartsFromABaselineThatNoTransactionalHandlerKnows(t *testing.T) {
 	onEach(t, func(f *fixture) {
 		pages := pagesTable()
-		c := f.consumer(consumer.Config{Archive: f.store}, consumer.Project(pages, addText), projectCopies(pages), consumer.Handle(writeJournal))
+		c := f.consumer(consumer.Config{Archive: f.store}, pages.Project(addText), projectCopies(pages), consumer.Handle(writeJournal))
 		testdb.Append(f, f.store, pageStream("a"), typed{"x"}, copied{"x"}, typed{"y"})
 		f.deliverLog(c)
 		f.exec(`UPDATE postrider.messages SET stored_at = 0`)
@@ -65,7 +65,7 @@ func TestSharedFloatsSummedInAnotherOrderAreNoDifference(t *testing.T) {
 		Sum  float64 `db:"sum"`
 	}
 	onEach(t, func(f *fixture) {
-		c := f.consumer(consumer.Config{Archive: f.store}, consumer.ProjectShared(consumer.SharedTable[total]("totals"),
+		c := f.consumer(consumer.Config{Archive: f.store}, consumer.SharedTable[total]("totals").ProjectShared(
 			func(outbox.Message, typed) total { return total{Name: "all"} },
 			func(row *total, _ outbox.Message, e typed) error {
 				row.Sum += float64(e.Text[0]-'0') / 10
@@ -89,7 +89,7 @@ func TestRebuildOfTablesMadeByHand(t *testing.T) {
 		name := f.db.Pick("books.pages", "pages")
 		f.exec(f.db.Pick(`CREATE SCHEMA books;`, ``) + `CREATE TABLE ` + name + ` (tenant varchar(9), id varchar(9), text ` + f.db.Pick("json", "NUMERIC") + `,
 			note text NOT NULL DEFAULT 'new', UNIQUE (id, tenant))`)
-		c := f.consumer(consumer.Config{Archive: f.store}, consumer.Project(consumer.StreamTable[page](name, "page"), addText))
+		c := f.consumer(consumer.Config{Archive: f.store}, consumer.StreamTable[page](name, "page").Project(addText))
 		f.write("a", "12")
 		f.write("b", "3")
 		f.write("c", "4")
@@ -121,7 +121,7 @@ func TestAnErasureClearsAllThatARebuildQuotes(t *testing.T) {
 		erase("a")
 		require.NotContains(f, record(), "secret")
 
-		_, err := f.consumer(consumer.Config{Archive: f.store}, consumer.Project(pagesTable(), func(p *page, m outbox.Message, e typed) error {
+		_, err := f.consumer(consumer.Config{Archive: f.store}, pagesTable().Project(func(p *page, m outbox.Message, e typed) error {
 			if p.Text += e.Text; p.Text == "private" {
 				return errors.New(p.Text)
 			}

@@ -17,7 +17,7 @@ func TestAValueThatCannotBeStoredIsTracedToItsEvent(t *testing.T) {
 	onEach(t, func(f *fixture) {
 		f.write("a", "x!y")
 		f.write("b", "z")
-		withNUL := consumer.Project(pagesTable(), func(p *page, _ outbox.Message, e typed) error {
+		withNUL := pagesTable().Project(func(p *page, _ outbox.Message, e typed) error {
 			p.Text += strings.ReplaceAll(e.Text, "!", "\x00")
 			return nil
 		})
@@ -70,7 +70,7 @@ func TestAStreamWhoseFirstEventFailsInAFillIsHeld(t *testing.T) {
 func TestAFillClearsTheDeadLettersThatItHasFolded(t *testing.T) {
 	onEach(t, func(f *fixture) {
 		f.write("a", "x")
-		f.deliverLog(f.consumer(consumer.Config{MaxAttempts: 1}, consumer.Project(pagesTable(), func(*page, outbox.Message, typed) error { panic("boom") })))
+		f.deliverLog(f.consumer(consumer.Config{MaxAttempts: 1}, pagesTable().Project(func(*page, outbox.Message, typed) error { panic("boom") })))
 		c := f.consumer(consumer.Config{Archive: f.store}, projectPages())
 		require.True(f, f.rebuild(c, consumer.RebuildOptions{}).Fill)
 		f.publish(c, msg("a", 2, "y"))

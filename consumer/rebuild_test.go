@@ -61,7 +61,7 @@ func (f *fixture) shadows() string {
 }
 
 func shout() consumer.Handler {
-	return consumer.Project(pagesTable(), func(p *page, _ outbox.Message, e typed) error {
+	return pagesTable().Project(func(p *page, _ outbox.Message, e typed) error {
 		p.Text += strings.ToUpper(e.Text)
 		return nil
 	})
@@ -231,8 +231,8 @@ func TestRebuildFoldsATypeThatWasIgnored(t *testing.T) {
 		testdb.Append(f, f.store, pageStream("a"), typed{"x"}, copied{"c"}, typed{"y"})
 		f.deliverLog(old)
 		pages := pagesTable()
-		next := f.consumer(consumer.Config{Archive: f.store}, consumer.Project(pages, addText),
-			consumer.Project(pages, func(p *page, m outbox.Message, e copied) error { return addText(p, m, typed(e)) }))
+		next := f.consumer(consumer.Config{Archive: f.store}, pages.Project(addText),
+			pages.Project(func(p *page, m outbox.Message, e copied) error { return addText(p, m, typed(e)) }))
 		f.rebuild(next, consumer.RebuildOptions{Accept: true})
 		f.is("a=xcy", f.pages)
 		require.Empty(f, f.rows(`SELECT type FROM postrider.skipped_types`))
@@ -271,7 +271,7 @@ func TestRebuildFailsClearlyAndChangesNothing(t *testing.T) {
 			f.is("a=xy", f.pages)
 			f.is("", f.shadows)
 		}
-		broken := f.consumer(consumer.Config{Archive: f.store}, consumer.Project(pagesTable(), func(_ *page, m outbox.Message, _ typed) error {
+		broken := f.consumer(consumer.Config{Archive: f.store}, pagesTable().Project(func(_ *page, m outbox.Message, _ typed) error {
 			if m.Version == 2 {
 				panic("boom")
 			}
@@ -375,7 +375,7 @@ func TestANewProjectionFillsFromHistoryAndThenGoesLive(t *testing.T) {
 }
 
 func projectCopies(pages *consumer.Table[page]) consumer.Handler {
-	return consumer.Project(pages, func(p *page, _ outbox.Message, e copied) error {
+	return pages.Project(func(p *page, _ outbox.Message, e copied) error {
 		p.Text = e.Text
 		return nil
 	})
@@ -405,7 +405,7 @@ func TestRebuildOverPrunedHistoryNeedsAHandledBaselineOrAFile(t *testing.T) {
 		require.Zero(f, f.rebuild(c, consumer.RebuildOptions{Archive: archive.Extend(f.store, older)}).Differences())
 
 		pages := pagesTable()
-		c = f.consumer(consumer.Config{Archive: f.store}, consumer.Project(pages, addText), projectCopies(pages))
+		c = f.consumer(consumer.Config{Archive: f.store}, pages.Project(addText), projectCopies(pages))
 		require.Zero(f, f.rebuild(c, consumer.RebuildOptions{}).Differences())
 	})
 }
@@ -422,7 +422,7 @@ func TestRebuildOpensStreamsAsTheGateDoesOverHTTP(t *testing.T) {
 		require.NoError(f, err)
 
 		pages := pagesTable().OpensWith("page.copied")
-		c := f.consumer(consumer.Config{Archive: client}, consumer.Project(pages, addText), projectCopies(pages), countLetters())
+		c := f.consumer(consumer.Config{Archive: client}, pages.Project(addText), projectCopies(pages), countLetters())
 		testdb.Append(f, f.store, pageStream("a"), typed{"x"}, copied{"wx"}, typed{"y"})
 		f.write("waiting", "x")
 		f.deliverLog(c)

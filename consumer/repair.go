@@ -34,7 +34,7 @@ func (c *Consumer) workOffGaps(ctx context.Context) error {
 // other processes off it. It returns the spans to fetch and the lanes to skip.
 func (c *Consumer) claimGaps(ctx context.Context) (missing []outbox.Span, skipped []string, err error) {
 	err = c.db.Update(ctx, func(tx *sqldb.Tx) error {
-		lanes, err := sqldb.Column[string](tx, `SELECT lane FROM postrider.gaps
+		lanes, err := tx.Column[string](`SELECT lane FROM postrider.gaps
 			WHERE consumer = $1 AND next_try <= {now} AND ($2 OR skip <> '') AND NOT (SELECT paused FROM postrider.consumers WHERE name = $1)
 			ORDER BY next_try LIMIT $3 FOR UPDATE SKIP LOCKED`, c.config.Name, c.config.Archive != nil, maxRound)
 		if err != nil || len(lanes) == 0 {

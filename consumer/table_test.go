@@ -80,7 +80,7 @@ type everything struct {
 // roundTrip saves a row, and returns it as a later batch is given it, and as the same batch is.
 func roundTrip[Row any](f *fixture, name, id string, row Row) (later, same Row) {
 	f.Helper()
-	c := f.consumer(consumer.Config{Name: name}, consumer.Project(consumer.StreamTable[Row](name, "page"), func(r *Row, m outbox.Message, _ typed) error {
+	c := f.consumer(consumer.Config{Name: name}, consumer.StreamTable[Row](name, "page").Project(func(r *Row, m outbox.Message, _ typed) error {
 		switch m.Version {
 		case 1:
 			*r = row
@@ -135,7 +135,7 @@ func TestATablesDDLServesInUsersOwnMigrations(t *testing.T) {
 		table := pagesTable().WithIndex("text")
 		_, err := f.store.DB().Exec(table.DDL(f.store.Dialect()))
 		require.NoError(f, err)
-		c, err := consumer.New(f.store, consumer.Config{Name: "test", Handlers: []consumer.Handler{consumer.Project(table, addText)}})
+		c, err := consumer.New(f.store, consumer.Config{Name: "test", Handlers: []consumer.Handler{table.Project(addText)}})
 		require.NoError(f, err)
 		f.publish(c, msg("1", 1, "a"), msg("1", 2, "b"))
 		require.Equal(f, "ab", f.rows(`SELECT text FROM pages`))
@@ -170,7 +170,7 @@ func TestATableMadeByHandMayHaveOtherTypes(t *testing.T) {
 		require.Equal(t, "mine", f.rows(`SELECT note FROM app.things`))
 
 		// What does not fit fails alone, and is not cut short.
-		c := f.consumer(consumer.Config{Name: "app.things"}, consumer.Project(consumer.StreamTable[row]("app.things", "page"),
+		c := f.consumer(consumer.Config{Name: "app.things"}, consumer.StreamTable[row]("app.things", "page").Project(
 			func(r *row, _ outbox.Message, e typed) error {
 				*r = want
 				r.Code = e.Text
@@ -189,13 +189,13 @@ func TestRowsCanBeDeletedAndMadeAgain(t *testing.T) {
 	}
 	onEach(t, func(f *fixture) {
 		c := f.consumer(consumer.Config{},
-			consumer.Project(pagesTable().WithIndex("text"), func(p *page, m outbox.Message, e typed) error {
+			pagesTable().WithIndex("text").Project(func(p *page, m outbox.Message, e typed) error {
 				if e.Text == "-" {
 					return consumer.ErrDeleteRow
 				}
 				return addText(p, m, e)
 			}),
-			consumer.ProjectShared(consumer.SharedTable[day]("days"),
+			consumer.SharedTable[day]("days").ProjectShared(
 				func(m outbox.Message, _ typed) day { return day{time.Unix(86400, 0), len(m.Stream.ID)} },
 				func(_ *day, _ outbox.Message, e typed) error {
 					if e.Text == "-" {

@@ -43,7 +43,7 @@ type invoice struct {
 }
 
 var billingHandlers = []consumer.Handler{
-	consumer.Project(consumer.StreamTable[invoice]("invoices", "order"), func(row *invoice, _ outbox.Message, e billable) error {
+	consumer.StreamTable[invoice]("invoices", "order").Project(func(row *invoice, _ outbox.Message, e billable) error {
 		row.Cents = e.Cents
 		return nil
 	}),

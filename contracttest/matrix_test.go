@@ -58,7 +58,7 @@ func onPlaced(handler consumer.Handler) contracttest.Matrix {
 }
 
 func projecting(value func(placed) int64) contracttest.Matrix {
-	return onPlaced(consumer.Project(consumer.StreamTable[orderRow]("orders", "order"), func(row *orderRow, _ outbox.Message, e placed) error {
+	return onPlaced(consumer.StreamTable[orderRow]("orders", "order").Project(func(row *orderRow, _ outbox.Message, e placed) error {
 		row.Value = value(e)
 		return nil
 	}))
@@ -71,7 +71,7 @@ func TestContractMatrixPassesSoundHandlers(t *testing.T) {
 		matrix := matrixOf(func(store *outbox.Store) []consumer.Handler {
 			var calls atomic.Int64
 			return []consumer.Handler{
-				consumer.Project(orders, func(row *orderRow, m outbox.Message, _ paid) error {
+				orders.Project(func(row *orderRow, m outbox.Message, _ paid) error {
 					row.Value = row.Value*10 + m.Version
 					return nil
 				}),
@@ -126,7 +126,7 @@ func TestContractMatrixCatchesStateThatNoColumnKeeps(t *testing.T) {
 	}
 	matrix := matrixOf(func(*outbox.Store) []consumer.Handler {
 		return []consumer.Handler{consumer.Ignore("order.placed"),
-			consumer.Project(consumer.StreamTable[forgetful]("orders", "order"), func(row *forgetful, _ outbox.Message, _ paid) error {
+			consumer.StreamTable[forgetful]("orders", "order").Project(func(row *forgetful, _ outbox.Message, _ paid) error {
 				row.Seen++
 				row.Value = row.Seen
 				return nil
@@ -160,7 +160,7 @@ func TestContractMatrixCatchesChance(t *testing.T) {
 }
 
 func TestContractMatrixShrinksAnOrderThatMatters(t *testing.T) {
-	lastWins := onPlaced(consumer.ProjectShared(consumer.SharedTable[totalRow]("latest"),
+	lastWins := onPlaced(consumer.SharedTable[totalRow]("latest").ProjectShared(
 		func(m outbox.Message, _ placed) totalRow { return totalRow{Tenant: m.Stream.Tenant} },
 		func(row *totalRow, _ outbox.Message, e placed) error {
 			row.Value = e.OrderID
@@ -194,7 +194,7 @@ func TestContractMatrixCatchesStateOutsideTheTransaction(t *testing.T) {
 func TestContractMatrixCatchesAProjectionThatARebuildWouldChange(t *testing.T) {
 	matrix := matrixOf(func(*outbox.Store) []consumer.Handler {
 		folds := map[string]int64{}
-		return []consumer.Handler{consumer.Project(consumer.StreamTable[orderRow]("orders", "order"), func(row *orderRow, m outbox.Message, _ placed) error {
+		return []consumer.Handler{consumer.StreamTable[orderRow]("orders", "order").Project(func(row *orderRow, m outbox.Message, _ placed) error {
 			folds[m.ID]++
 			row.Value = folds[m.ID]
 			return nil

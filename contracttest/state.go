@@ -23,7 +23,7 @@ const appendedEvents = "outbox"
 func readState(ctx context.Context, store *outbox.Store, ignore []string) (state, error) {
 	rows := state{}
 	return rows, sqldb.Of(store).View(ctx, func(tx *sqldb.Tx) error {
-		held, err := sqldb.Column[string](tx, `SELECT 'event "' || type || '" (version ' || version || ' of "' || lane || '"): '
+		held, err := tx.Column[string](`SELECT 'event "' || type || '" (version ' || version || ' of "' || lane || '"): '
 			|| reason || COALESCE(': ' || NULLIF(error, ''), '') FROM postrider.held ORDER BY error = '', lane, version LIMIT 5`)
 		if err != nil {
 			return err

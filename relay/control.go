@@ -55,7 +55,7 @@ func Rewind(ctx context.Context, store *outbox.Store, name string, position int6
 // whatever commits after it.
 func firstLateCommit(ctx context.Context, store *outbox.Store, name string, position int64) (late int64, err error) {
 	err = sqldb.Of(store).WithTimeout(0).View(ctx, func(tx *sqldb.Tx) error {
-		saved, err := sqldb.Column[[]byte](tx, `SELECT cursor FROM postrider.routes WHERE name = $1 AND position >= $2`, name, position)
+		saved, err := tx.Column[[]byte](`SELECT cursor FROM postrider.routes WHERE name = $1 AND position >= $2`, name, position)
 		var cursor outbox.Cursor
 		if len(saved) == 0 || cursor.UnmarshalBinary(saved[0]) != nil { // a rewind is the remedy for a damaged cursor
 			return err

@@ -275,7 +275,7 @@ func exec(t *testing.T, store *outbox.Store, statement string, args ...any) {
 func column[T any](t *testing.T, store *outbox.Store, query string, args ...any) (values []T) {
 	t.Helper()
 	require.NoError(t, sqldb.Of(store).View(t.Context(), func(tx *sqldb.Tx) (err error) {
-		values, err = sqldb.Column[T](tx, query, args...)
+		values, err = tx.Column[T](query, args...)
 		return err
 	}))
 	return values

@@ -83,7 +83,7 @@ func TestContractAProjectionThatIsNotDeterministicIsNamed(t *testing.T) {
 		"a handler is not deterministic": func(tickets.Closed) int64 { return rand.Int64() },
 		"a handler reads the clock":      func(e tickets.Closed) int64 { return int64(time.Since(e.At).Hours() / 24) },
 	} {
-		err := matrixWith(consumer.Project(consumer.StreamTable[rating]("ratings", reporting.StreamType),
+		err := matrixWith(consumer.StreamTable[rating]("ratings", reporting.StreamType).Project(
 			func(row *rating, _ outbox.Message, e tickets.Closed) error {
 				row.Score = score(e)
 				return nil

@@ -38,7 +38,7 @@ func tally[E outbox.Event](when func(E) *time.Time, opened, closed int64) consum
 	key := func(m outbox.Message, event E) Day {
 		return Day{Tenant: m.Stream.Tenant, Date: cmp.Or(when(event), &m.OccurredAt).UTC().Format(time.DateOnly)}
 	}
-	return consumer.ProjectShared(days, key, func(day *Day, _ outbox.Message, event E) error {
+	return days.ProjectShared(key, func(day *Day, _ outbox.Message, event E) error {
 		return day.add(when(event), opened, closed)
 	})
 }
@@ -48,7 +48,7 @@ func untally(when func(Summary) *time.Time, opened, closed int64) consumer.Handl
 	key := func(s Summary) Day {
 		return Day{Tenant: s.Tenant, Date: cmp.Or(when(s), &s.OpenedAt).UTC().Format(time.DateOnly)}
 	}
-	return consumer.Retract(summaries, days, key, func(day *Day, s Summary) error { return day.add(when(s), -opened, -closed) })
+	return days.Retract(summaries, key, func(day *Day, s Summary) error { return day.add(when(s), -opened, -closed) })
 }
 
 func (d *Day) add(at *time.Time, opened, closed int64) error {

@@ -45,7 +45,7 @@ var summaryHandlers = []consumer.Handler{
 }
 
 func summarize[E outbox.Event](fold func(*Summary, E)) consumer.Handler {
-	return consumer.Project(summaries, func(s *Summary, m outbox.Message, event E) error {
+	return summaries.Project(func(s *Summary, m outbox.Message, event E) error {
 		fold(s, event)
 		s.LastEventID, s.Version = m.ID, m.Version
 		return nil

@@ -57,7 +57,7 @@ func Example() {
 	check(r.Drain(ctx))
 
 	balances, err := consumer.New(reports, consumer.Config{Name: "balances", Handlers: []consumer.Handler{
-		consumer.Project(consumer.StreamTable[Balance]("balances", "account"), func(row *Balance, _ outbox.Message, e Deposited) error {
+		consumer.StreamTable[Balance]("balances", "account").Project(func(row *Balance, _ outbox.Message, e Deposited) error {
 			row.Cents += e.Cents
 			return nil
 		}),

@@ -45,7 +45,7 @@ func (c *console) admit(w http.ResponseWriter, r *http.Request, name string) (ac
 		return c.TokenActor
 	}
 	w.Header().Set("WWW-Authenticate", `Bearer realm="postrider"`)
-	c.render(w, http.StatusUnauthorized, "sign-in", view{page: page{Title: "Sign in"}, Failure: failure})
+	c.render(w, http.StatusUnauthorized, "sign-in", view{Title: "Sign in", Failure: failure})
 	return ""
 }
 

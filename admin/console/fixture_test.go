@@ -74,7 +74,7 @@ type world struct {
 func newWorld(t testing.TB, store *outbox.Store) *world {
 	w := &world{Store: store, t: t, ops: must(admin.New(admin.Database{Store: store}))}
 	w.consumer = must(consumer.New(store, consumer.Config{Name: "billing", Logger: quiet, Archive: w, GapGrace: time.Hour, MaxBackoff: time.Hour,
-		Handlers: []consumer.Handler{consumer.Project(consumer.StreamTable[orderRow]("orders", "order"), func(row *orderRow, _ outbox.Message, e changed) error {
+		Handlers: []consumer.Handler{consumer.StreamTable[orderRow]("orders", "order").Project(func(row *orderRow, _ outbox.Message, e changed) error {
 			if e.Failure != "" && !w.fixed.Load() {
 				return outbox.Permanent(errors.New(e.Failure))
 			}
@@ -138,7 +138,7 @@ func (w *world) waitForChanges(want ...int64) {
 	testdb.WaitFor(w.t, fmt.Sprint("the counts ", want), func() bool {
 		var counts []int64
 		require.NoError(w.t, sqldb.Of(w.Store).View(w.t.Context(), func(tx *sqldb.Tx) (err error) {
-			counts, err = sqldb.Column[int64](tx, `SELECT changes FROM orders ORDER BY id`)
+			counts, err = tx.Column[int64](`SELECT changes FROM orders ORDER BY id`)
 			return err
 		}))
 		return fmt.Sprint(counts) == fmt.Sprint(want)

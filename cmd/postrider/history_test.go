@@ -61,7 +61,7 @@ func TestHistoryIsExportedImportedPrunedAndErased(t *testing.T) {
 		require.EqualValues(t, 2, decoded[archive.Erasure](t, "erase", "--db", to, "--tenant", "acme", "--reason", "left").Streams)
 
 		require.NoError(t, sqldb.Of(store).View(t.Context(), func(tx *sqldb.Tx) error {
-			actions, err := sqldb.Column[string](tx, `SELECT verb || ': ' || target || ': ' || reason FROM postrider.actions ORDER BY seq`)
+			actions, err := tx.Column[string](`SELECT verb || ': ' || target || ': ' || reason FROM postrider.actions ORDER BY seq`)
 			require.Equal(t, []string{"import: history.jsonl: ", "prune: older than 1h0m0s: ", "erase: acme/order/2: request 7", "erase: tenant acme: left"}, actions)
 			return err
 		}))

@@ -29,14 +29,14 @@ type ProductSales struct {
 var productSales = consumer.SharedTable[ProductSales]("product_sales")
 
 var salesHandlers = []consumer.Handler{
-	consumer.ProjectShared(productSales,
+	productSales.ProjectShared(
 		func(_ outbox.Message, e sale) ProductSales { return ProductSales{Product: e.Product} },
 		func(row *ProductSales, _ outbox.Message, e sale) error {
 			row.Orders++
 			row.Cents += e.Cents
 			return nil
 		}),
-	consumer.ProjectShared(productSales,
+	productSales.ProjectShared(
 		func(_ outbox.Message, e refund) ProductSales { return ProductSales{Product: e.Product} },
 		func(row *ProductSales, _ outbox.Message, e refund) error {
 			row.Cents -= e.Cents

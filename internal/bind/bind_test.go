@@ -56,7 +56,7 @@ type order struct {
 }
 
 var goodOrder = order{
-	audit: audit{By: "é \"<ann>\"\n"}, OrderID: "7", Owner: uuid.MustParse("0198c0de-0000-7000-8000-000000000001"), ItemIDs: []int{4},
+	By: "é \"<ann>\"\n", OrderID: "7", Owner: uuid.MustParse("0198c0de-0000-7000-8000-000000000001"), ItemIDs: []int{4},
 	Status: "on hold", Big: 1<<62 + 1, Weight: 1.2345678901234568e20, At: time.Date(2026, 1, 2, 3, 4, 5, 6, time.UTC),
 	Lines: []line{{"a", 1}}, Stock: map[int]line{3: {"b", 2}}, Point: [2]int{1, 2}, Blob: []byte{0, 255},
 	Extra: map[string]any{"a": []any{1.5, "x", true, nil}}, Raw: json.RawMessage(`{"x":1}`), Tree: tree{"root", []tree{{Name: "leaf"}}},

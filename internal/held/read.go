@@ -45,7 +45,7 @@ func (o Owner) Any(tx *sqldb.Tx) (holds bool, err error) {
 // Owners returns those that hold anything.
 func Owners(tx *sqldb.Tx) ([]Owner, error) {
 	// The recursion steps through the index from one owner to the next.
-	return sqldb.Column[Owner](tx, `WITH RECURSIVE owners(name) AS (
+	return tx.Column[Owner](`WITH RECURSIVE owners(name) AS (
 			SELECT min(owner) FROM postrider.held
 			UNION ALL SELECT (SELECT min(owner) FROM postrider.held WHERE owner > name) FROM owners WHERE name IS NOT NULL
 		) SELECT name FROM owners WHERE name IS NOT NULL`)

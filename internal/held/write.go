@@ -68,7 +68,7 @@ func (o Owner) Wake(tx *sqldb.Tx, lanes []string) (int, error) {
 	if len(lanes) == 0 {
 		return 0, nil
 	}
-	heads, err := sqldb.Column[int64](tx, `SELECT t.seq FROM `+fronts(tx)+` WHERE `+isReady, string(o), 1, laneSet(lanes))
+	heads, err := tx.Column[int64](`SELECT t.seq FROM `+fronts(tx)+` WHERE `+isReady, string(o), 1, laneSet(lanes))
 	if err == nil && len(heads) > 0 {
 		// It writes to a head that is due already, so that a concurrent Due, which
 		// still takes it for overtaken, waits for this transaction and looks again.

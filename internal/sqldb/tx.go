@@ -182,7 +182,7 @@ func (r Row) Scan(dest ...any) error {
 }
 
 // Column returns the values of a statement's only column.
-func Column[T any](tx *Tx, query string, args ...any) ([]T, error) {
+func (tx *Tx) Column[T any](query string, args ...any) ([]T, error) {
 	var values []T
 	err := tx.Query(func(rows *sql.Rows) error {
 		var value T

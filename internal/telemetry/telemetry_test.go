@@ -70,7 +70,7 @@ func TestATraceContinuesThroughTheBrokerIntoEveryKindOfHandler(t *testing.T) {
 		ID string `db:"id" postrider:"stream"`
 	}
 	for _, config := range []consumer.Config{
-		{Name: "projection", Handlers: []consumer.Handler{consumer.Project(consumer.StreamTable[row]("orders", "order"), func(*row, outbox.Message, placed) error { return nil })}},
+		{Name: "projection", Handlers: []consumer.Handler{consumer.StreamTable[row]("orders", "order").Project(func(*row, outbox.Message, placed) error { return nil })}},
 		{Name: "transactional", Handlers: []consumer.Handler{consumer.Handle(func(ctx context.Context, _ *consumer.Tx, m outbox.Message, _ placed) error { return inHandler(ctx, m) })}},
 		{Name: "effect", Start: consumer.FromBeginning(), Handlers: []consumer.Handler{consumer.Effect(func(ctx context.Context, _ string, m outbox.Message, _ placed) error { return inHandler(ctx, m) })}},
 	} {

@@ -87,7 +87,7 @@ func coversItsVersion(tx *sqldb.Tx, stream outbox.Stream, head int64, s stored) 
 	if s.IsRevision || s.Version == head {
 		return true, nil
 	}
-	next, err := sqldb.Column[int64](tx, `SELECT position FROM postrider.messages WHERE `+ofStream+` AND version > 0 AND version = $4`,
+	next, err := tx.Column[int64](`SELECT position FROM postrider.messages WHERE `+ofStream+` AND version > 0 AND version = $4`,
 		stream.Tenant, stream.Type, stream.ID, s.Version+1)
 	return len(next) > 0 && next[0] > s.position, err
 }

@@ -156,7 +156,7 @@ func erasedAmong(tx *sqldb.Tx, suspects []suspect) (erased []suspect, err error)
 			set.Add(held.Text(stream.Tenant), held.Text(stream.Type), held.Text(stream.ID), n, held.Text(id), s.Version, s.Position, s.OccurredAt.UnixMicro())
 		}
 	}
-	found, err := sqldb.Column[int](tx, `SELECT s.n FROM {set} WHERE coalesce(
+	found, err := tx.Column[int](`SELECT s.n FROM {set} WHERE coalesce(
 		(SELECT m.flags & 2 <> 0 FROM postrider.messages m WHERE m.id = s.id),
 		(SELECT t.erased >= greatest(s.version, 1) AND s.version < `+oldestHeld+` FROM postrider.streams t WHERE `+sameStream+`),
 		(SELECT s.version = 0 AND s.occurred_at <= erased_at AND s.position <= (SELECT position FROM postrider.pruned)

@@ -11,11 +11,11 @@ import (
 func unreachableCopies(ctx context.Context, db sqldb.DB, config EraseConfig) ([]string, error) {
 	var copies []string
 	err := db.View(ctx, func(tx *sqldb.Tx) (err error) {
-		copies, err = sqldb.Column[string](tx, `
+		copies, err = tx.Column[string](`
 			SELECT 'route ' || name || ': what it has sent, in a broker or sink outside this database, and in consumers until they get the tombstone' FROM postrider.routes
 			UNION ALL SELECT 'consumer ' || name || ': its rows until it applies the tombstone, and whatever its handlers wrote or sent' FROM postrider.consumers
 			UNION ALL SELECT owner || ' holds ' || count(*) || ' messages whose envelope is unreadable and names nothing that is erased'
-				FROM postrider.held WHERE `+isUnreadable+` GROUP BY owner ORDER BY 1`)
+				FROM postrider.held WHERE ` + isUnreadable + ` GROUP BY owner ORDER BY 1`)
 		if err != nil {
 			return err
 		}

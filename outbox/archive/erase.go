@@ -154,7 +154,7 @@ func (e *eraser) eraseStreams(ctx context.Context, streams []outbox.Stream) erro
 // delete may have waited for a backfill or a command that gave one its first event.
 func checkNoneBegan(tx *sqldb.Tx, streams []outbox.Stream, erased map[outbox.Stream]int64) error {
 	unknown := slices.DeleteFunc(slices.Clone(streams), func(s outbox.Stream) bool { return erased[s] > 0 })
-	begun, err := sqldb.Column[int64](tx, `SELECT t.version FROM `+tx.Probe("postrider.streams", sameStream), streamSet(unknown))
+	begun, err := tx.Column[int64](`SELECT t.version FROM `+tx.Probe("postrider.streams", sameStream), streamSet(unknown))
 	if len(begun) > 0 {
 		return errOvertaken
 	}
@@ -221,7 +221,7 @@ func (e *eraser) eraseUnordered(ctx context.Context, tenant string) error {
 		var topics []string
 		var next sql.NullInt64
 		err := yielding(ctx, e.db, "", func(tx *sqldb.Tx, _ int) (err error) {
-			if topics, err = sqldb.Column[string](tx, `SELECT DISTINCT coalesce(nullif(topic, ''), type) FROM postrider.messages
+			if topics, err = tx.Column[string](`SELECT DISTINCT coalesce(nullif(topic, ''), type) FROM postrider.messages
 				WHERE flags & 2 = 0 AND NOT (coalesce(nullif(topic, ''), type) = ANY($1)) AND `+within+` ORDER BY 1`,
 				told, from.Int64, from.Int64+stretch, tenant); err != nil {
 				return err

@@ -68,7 +68,7 @@ func (e *exporter) run(tx *sqldb.Tx, config ExportConfig) error {
 		return ` FROM ` + from + ` WHERE ($1 OR t.tenant = ANY($2)) AND ($3 OR t.stream_type = ANY($4))`
 	}
 	err := tx.Query(func(rows *sql.Rows) error {
-		l := line{lineHead: lineHead{Kind: kindPruned}}
+		l := line{Kind: kindPruned}
 		e.PrunedStreams++
 		if err := rows.Scan(&l.m.Stream.Tenant, &l.m.Stream.Type, &l.m.Stream.ID, &l.m.Version, &l.ErasedTo); err != nil {
 			return err

@@ -111,7 +111,7 @@ func awaitRoutes(ctx context.Context, db sqldb.DB) (late []string, err error) {
 			if err != nil || end == 0 {
 				return err
 			}
-			late, err = sqldb.Column[string](tx, `SELECT name FROM postrider.routes WHERE lease_until > {now} AND position < $1 ORDER BY name`, end)
+			late, err = tx.Column[string](`SELECT name FROM postrider.routes WHERE lease_until > {now} AND position < $1 ORDER BY name`, end)
 			return err
 		})
 		if err != nil || len(late) == 0 || time.Since(began) > routePatience || !retry.Sleep(ctx, 50*time.Millisecond) {

@@ -124,8 +124,8 @@ func TestAnExportSelectsWholeStreams(t *testing.T) {
 		fill(t, store)
 		acme := []string{"acme/1@1", "acme/1@2", "acme/1@2 snapshot", "acme/1@3"}
 		require.Equal(t, acme, outline(t, export(t, store, archive.ExportConfig{Streams: []outbox.Stream{order("acme", 1), order("acme", 1)}})))
-		require.Equal(t, acme, outline(t, export(t, store, archive.ExportConfig{Selection: outbox.Selection{Tenants: []string{"acme"}, StreamTypes: []string{"order"}}})))
-		require.Empty(t, export(t, store, archive.ExportConfig{Selection: outbox.Selection{Tenants: []string{"nobody"}}}))
+		require.Equal(t, acme, outline(t, export(t, store, archive.ExportConfig{Tenants: []string{"acme"}, StreamTypes: []string{"order"}})))
+		require.Empty(t, export(t, store, archive.ExportConfig{Tenants: []string{"nobody"}}))
 	})
 }
 

@@ -156,7 +156,7 @@ func (r *reader) load(tx *sqldb.Tx) (highest int64, open []holes.Range, err erro
 // can ever commit, or 0. Any INSERT locks the table before it draws an offset and
 // until its transaction ends, so this holds whoever the publisher is.
 func (r *reader) settledUpTo(tx *sqldb.Tx, highest int64) (int64, error) {
-	writers, err := sqldb.Column[string](tx, `SELECT CASE WHEN pid IS NULL THEN 'prepared' ELSE virtualtransaction END
+	writers, err := tx.Column[string](`SELECT CASE WHEN pid IS NULL THEN 'prepared' ELSE virtualtransaction END
 		FROM pg_locks WHERE relation = $1::regclass AND mode = 'RowExclusiveLock'
 		AND database = (SELECT oid FROM pg_database WHERE datname = current_database())`, tableName(r.topic))
 	// A writer changes its name when it is prepared, and so could be any of those watched.

@@ -106,7 +106,7 @@ func (s *source) poll(ctx context.Context, db sqldb.DB, readers map[string]*read
 		var finished []string
 		// After an error the readers look for themselves, and report or repair what they meet.
 		_ = db.View(ctx, func(tx *sqldb.Tx) (err error) {
-			finished, err = sqldb.Column[string](tx, query, args...)
+			finished, err = tx.Column[string](query, args...)
 			return err
 		})
 		for _, r := range readers {

@@ -189,7 +189,7 @@ func TestStreamsGoInParallelAndEachInOrder(t *testing.T) {
 	var batch []outbox.Message
 	want := map[string]string{}
 	for version := range int64(3) {
-		for _, stream := range strings.Split("abcdefghijklmnop", "") {
+		for stream := range strings.SplitSeq("abcdefghijklmnop", "") {
 			batch, want[stream] = append(batch, event(stream, version+1)), "123"
 		}
 	}
