@@ -193,7 +193,8 @@ func (c column) destination(row reflect.Value) any {
 			return nil
 		})
 	}
-	return field
+	// Given the field itself, pgx would convert by its own rules, and refuse text for a UUID.
+	return scanner(func(source any) error { return sql.ConvertAssign(driver.ScanContext{}, field, source) })
 }
 
 type scanner func(source any) error
