@@ -2,6 +2,7 @@ package aggregate_test
 
 import (
 	"encoding/json"
+	"encoding/json/jsontext"
 	"fmt"
 	"slices"
 	"strings"
@@ -363,6 +364,30 @@ func TestAnErasedAggregateLoadsOnlyFromALaterBaseline(t *testing.T) {
 	})
 }
 
+func TestTextThatJSONWouldChangeIsNotSnapshotted(t *testing.T) {
+	for marks, kept := range map[string]int{"caf\xc3": 0, "caf\uFFFD": 1} {
+		store := testdb.Open(t, testdb.SQLiteURL(t))
+		repository, err := aggregate.New(store, aggregate.Config[tally]{StreamType: "tally",
+			Folds: []aggregate.Fold[tally]{aggregate.On(func(t *tally, _ a) { t.Marks = marks })}})
+		require.NoError(t, err)
+		testdb.Append(t, store, stream, a{})
+		require.NoError(t, repository.Snapshot(t.Context(), "acme", "1"))
+		requireLoads(t, repository, marks, 1)
+		require.Len(t, snapshots(t, store), kept)
+	}
+}
+
+// Label has only the methods of encoding/json/v2.
+type Label struct{ Text string }
+
+func (l Label) MarshalJSONTo(e *jsontext.Encoder) error { return e.WriteToken(jsontext.String(l.Text)) }
+
+func (l *Label) UnmarshalJSONFrom(d *jsontext.Decoder) error {
+	token, err := d.ReadToken()
+	l.Text = token.String()
+	return err
+}
+
 func newWith[S any](noSnapshots bool) error {
 	_, err := aggregate.New(&outbox.Store{}, aggregate.Config[S]{StreamType: "s", NoSnapshots: noSnapshots,
 		Folds: []aggregate.Fold[S]{aggregate.On(func(*S, a) {})}})
@@ -384,6 +409,10 @@ func TestAStateThatJSONWouldLoseIsRefused(t *testing.T) {
 		time.Time
 		Count int
 	}](false), "field Time")
+	require.ErrorContains(t, newWith[struct {
+		Label
+		Count int
+	}](false), "field Label")
 	require.NoError(t, newWith[private](true))
 	require.NoError(t, newWith[tree](false))
 

@@ -3,7 +3,7 @@ package aggregate
 import (
 	"crypto/sha256"
 	"encoding"
-	"encoding/json"
+	"encoding/json/v2"
 	"fmt"
 	"io"
 	"reflect"
@@ -22,9 +22,12 @@ func shapeOf(t reflect.Type) (string, error) {
 }
 
 func encodesItself(t reflect.Type) bool {
-	p := reflect.PointerTo(t)
-	return p.Implements(reflect.TypeFor[json.Marshaler]()) && p.Implements(reflect.TypeFor[json.Unmarshaler]()) ||
-		p.Implements(reflect.TypeFor[encoding.TextMarshaler]()) && p.Implements(reflect.TypeFor[encoding.TextUnmarshaler]())
+	return (has[json.Marshaler](t) || has[json.MarshalerTo](t)) && (has[json.Unmarshaler](t) || has[json.UnmarshalerFrom](t)) ||
+		(has[encoding.TextMarshaler](t) || has[encoding.TextAppender](t)) && has[encoding.TextUnmarshaler](t)
+}
+
+func has[Methods any](t reflect.Type) bool {
+	return reflect.PointerTo(t).Implements(reflect.TypeFor[Methods]())
 }
 
 func describe(w io.Writer, t reflect.Type, within []reflect.Type) error {

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"reflect"
 	"slices"
 	"time"
 
@@ -60,11 +61,20 @@ func (r *Repository[S]) upgrade(s stored) (state S, err error) {
 // with text that is not UTF-8. Its stream is then folded every time.
 func (r *Repository[S]) encode(stream outbox.Stream, f *folding[S]) *snapshot.Snapshot {
 	payload, err := json.Marshal(&f.state)
-	if err != nil || bytes.Contains(payload, []byte(`\ufffd`)) {
+	if err != nil || textChanged(&f.state, payload) {
 		return nil
 	}
 	metadata := snapshot.Metadata{Version: f.version, IsRevision: true, Skipped: f.skipped, Shape: r.shape}
 	return &snapshot.Snapshot{Stream: stream, Type: r.config.SnapshotType, StoredAt: time.Now(), Metadata: metadata.Seal(payload), Payload: payload}
+}
+
+// textChanged tells a U+FFFD that JSON put for bad bytes from one that the state has.
+func textChanged[S any](state *S, payload []byte) bool {
+	if !bytes.Contains(payload, []byte("\uFFFD")) {
+		return false
+	}
+	back := new(S)
+	return json.Unmarshal(payload, back) != nil || !reflect.DeepEqual(state, back)
 }
 
 // storeSnapshot replaces a stream's older snapshots, whose row tx has locked. One
