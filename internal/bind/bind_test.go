@@ -2,7 +2,9 @@ package bind_test
 
 import (
 	"encoding/json"
+	"encoding/json/jsontext"
 	"errors"
+	"fmt"
 	"net/netip"
 	"reflect"
 	"strings"
@@ -178,6 +180,48 @@ func TestTypesThatDecodeThemselves(t *testing.T) {
 	require.ErrorContains(t, binder.Bind("", []byte(`{"Addr":"x"}`), new(host)), `field "Addr"`)
 }
 
+// cents is whole units in JSON, by the methods of encoding/json/v2.
+type cents int
+
+func (c cents) MarshalJSONTo(e *jsontext.Encoder) error {
+	return e.WriteToken(jsontext.Int(int64(c / 100)))
+}
+
+func (c *cents) UnmarshalJSONFrom(d *jsontext.Decoder) error {
+	raw, err := d.ReadValue()
+	if err != nil {
+		return err
+	}
+	if _, err := fmt.Sscan(string(raw)+"00", c); err != nil {
+		return fmt.Errorf("%s is no price", raw)
+	}
+	return nil
+}
+
+func TestAFieldIsReadByItsUnmarshalJSONFrom(t *testing.T) {
+	type priced struct{ Price cents }
+	binder, _ := binders[priced](t)
+	var got priced
+	require.NoError(t, binder.Bind("", encode(t, priced{300}), &got))
+	require.Equal(t, priced{300}, got)
+	require.EqualError(t, binder.Bind("", []byte(`{"Price":"SECRET"}`), &got),
+		`field "Price": expected a value that the field's type accepts, got a string that it refuses`)
+}
+
+func TestTheEmbedOptionPromotesFields(t *testing.T) {
+	type sold struct {
+		Line  line   `json:",embed"`
+		Audit *audit `json:",embed" postrider:"optional"`
+	}
+	binder, shape := binders[sold](t)
+	for _, want := range []sold{{line{"a", 1}, &audit{"ann", 2}}, {Line: line{"b", 2}}} {
+		var got sold
+		require.NoError(t, binder.Bind("", encode(t, want), &got))
+		require.Equal(t, want, got)
+		require.Empty(t, shape.Check("", encode(t, want)))
+	}
+}
+
 func TestEveryLibrarysUUIDIsChecked(t *testing.T) {
 	type google struct {
 		OwnerID googleuuid.UUID `json:"owner_id"`
@@ -195,6 +239,12 @@ func TestUnusableTypesAreRefused(t *testing.T) {
 		}{},
 		"apply to strings and integers": struct {
 			A bool `postrider:"id"`
+		}{},
+		"embed is only for a struct": struct {
+			Rest map[string]any `json:",embed"`
+		}{},
+		"no format option": struct {
+			Digest []byte `json:"digest,format:hex"`
 		}{},
 		"cannot have bool keys": map[bool]int{},
 		`two fields are named "A"`: struct {

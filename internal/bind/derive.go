@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"encoding"
 	"encoding/json"
+	jsonv2 "encoding/json/v2"
 	"errors"
 	"fmt"
 	"reflect"
@@ -36,7 +37,8 @@ func derive(t reflect.Type, above []reflect.Type) (s *Shape, err error) {
 		s.Type = wellKnown[t]
 	case t.Name() == "UUID" && t.ConvertibleTo(reflect.TypeFor[uuid.UUID]()) && isText(t): // from any library
 		s.Type = "uuid"
-	case reflect.PointerTo(t).Implements(reflect.TypeFor[json.Unmarshaler]()):
+	case reflect.PointerTo(t).Implements(reflect.TypeFor[json.Unmarshaler]()),
+		reflect.PointerTo(t).Implements(reflect.TypeFor[jsonv2.UnmarshalerFrom]()):
 		s.Type = "custom"
 	case isText(t):
 		s.Type = "text"
@@ -83,13 +85,19 @@ func isText(t reflect.Type) bool {
 // deriveFields lists the fields of t, and of the structs that it embeds.
 func deriveFields(t reflect.Type, above, embedders []reflect.Type) (fields []*Shape, err error) {
 	for f := range t.Fields() {
-		name, options, _ := strings.Cut(f.Tag.Get("json"), ",")
-		embedsStruct := f.Anonymous && pointee(f.Type).Kind() == reflect.Struct
+		tag := strings.Split(f.Tag.Get("json"), ",")
+		name, options := tag[0], tag[1:]
+		embed := f.IsExported() && name == "" && slices.Contains(options, "embed")
+		embedsStruct := (f.Anonymous || embed) && pointee(f.Type).Kind() == reflect.Struct
 		var found []*Shape
 		switch {
 		case f.Tag.Get("json") == "-" || !f.IsExported() && !embedsStruct:
 		case !f.IsExported() && (f.Type.Kind() == reflect.Pointer || name != ""):
 			err = errors.New("it is not exported, and so cannot be set")
+		case embed && !embedsStruct:
+			err = errors.New("embed is only for a struct here: fields that the type does not name are passed over")
+		case strings.Contains(f.Tag.Get("json"), ",format:"):
+			err = errors.New("encoding/json has no format option")
 		case embedsStruct && name == "":
 			if !slices.Contains(embedders, t) {
 				found, err = deriveFields(pointee(f.Type), above, append(slices.Clip(embedders), t))
@@ -102,7 +110,7 @@ func deriveFields(t reflect.Type, above, embedders []reflect.Type) (fields []*Sh
 			var field *Shape
 			if field, err = derive(f.Type, above); err == nil {
 				field.Name = cmp.Or(name, f.Name)
-				found, err = []*Shape{field}, field.applyTags(strings.Split(options, ","), f.Tag.Get("postrider"))
+				found, err = []*Shape{field}, field.applyTags(options, f.Tag.Get("postrider"))
 			}
 		}
 		if err != nil {

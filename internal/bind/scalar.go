@@ -6,6 +6,7 @@ import (
 	"encoding/base64"
 	"encoding/json"
 	"encoding/json/jsontext"
+	jsonv2 "encoding/json/v2"
 	"reflect"
 	"slices"
 	"strconv"
@@ -104,12 +105,20 @@ func (s *Shape) store(value jsontext.Value, text []byte, v reflect.Value) (got s
 		}
 	case classCustom:
 		if v.IsValid() {
-			if err := v.Addr().Interface().(json.Unmarshaler).UnmarshalJSON(value); err != nil {
+			if err := unmarshal(value, v.Addr().Interface()); err != nil {
 				return kindNames[value.Kind()] + " that it refuses", err
 			}
 		}
 	}
 	return "", nil
+}
+
+// unmarshal calls the method that encoding/json would, and directly where it may.
+func unmarshal(value jsontext.Value, into any) error {
+	if _, ok := into.(jsonv2.UnmarshalerFrom); ok {
+		return json.Unmarshal(value, into)
+	}
+	return into.(json.Unmarshaler).UnmarshalJSON(value)
 }
 
 func (s *Shape) textTarget(v reflect.Value) encoding.TextUnmarshaler {

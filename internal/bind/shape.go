@@ -55,7 +55,7 @@ const (
 	classTime
 	classUUID
 	classText   // an encoding.TextUnmarshaler
-	classCustom // a json.Unmarshaler
+	classCustom // a json.Unmarshaler or UnmarshalerFrom
 	classAny
 	classArray
 	classMap
