@@ -70,7 +70,7 @@ func parseLine(store *outbox.Store, text []byte) (l line, err error) {
 		return l, errors.New("it is not a JSON object; the file must have one object on each line")
 	}
 	if err := json.Unmarshal(text, &l.lineHead); err != nil {
-		return l, fmt.Errorf("it is not one whole JSON object with the right fields: %w", err)
+		return l, cmp.Or(badField(err), fmt.Errorf("it is not one whole JSON object: %w", err))
 	}
 	if l.Format != 0 && l.Format != lineFormat {
 		return l, fmt.Errorf("it is in format %d, and this build reads format %d", l.Format, lineFormat)
@@ -79,7 +79,7 @@ func parseLine(store *outbox.Store, text []byte) (l line, err error) {
 	if err := m.UnmarshalJSON(text); errors.As(err, new(*time.ParseError)) {
 		return l, fmt.Errorf(`"occurred_at" must be an RFC 3339 time, such as 2020-01-02T03:04:05Z: %w`, err)
 	} else if err != nil {
-		return l, err
+		return l, cmp.Or(badField(err), err)
 	}
 	l.timed = !m.OccurredAt.IsZero()
 	switch l.Kind {
@@ -103,6 +103,14 @@ func parseLine(store *outbox.Store, text []byte) (l line, err error) {
 	}
 	m.ID = l.Kind
 	return l, m.Validate()
+}
+
+// badField restates an error about a field's value without Go's types. It is nil for any other.
+func badField(err error) error {
+	if bad, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
+		return fmt.Errorf("%.80q cannot be this JSON %.40s", bad.Field, bad.Value)
+	}
+	return nil
 }
 
 // normalize checks an event, and fills in its defaults as reading it back would.
