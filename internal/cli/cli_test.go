@@ -102,6 +102,23 @@ func TestEverySourceGivesTheSameSettings(t *testing.T) {
 	assert.Equal(t, want, run(t, "serve"))
 }
 
+func TestAnEmptyFileSetsNothing(t *testing.T) {
+	for _, name := range []string{"a.yaml", "a.toml", "a.json"} {
+		for _, text := range []string{"", " \r\n", "\ufeff"} {
+			assert.Equal(t, run(t, "serve"), run(t, "serve", file(t, name, text)), name)
+		}
+	}
+}
+
+// A filter that is unset selects everything.
+func TestAListWithNoEntriesIsEmptyAndNotUnset(t *testing.T) {
+	for _, text := range []string{"tenant: []", "tenant:", "tenant: {}", "serve: {tenant: {}}\nerase: {}"} {
+		r := run(t, "serve", file(t, "a.yaml", text))
+		assert.Empty(t, r.stderr)
+		assert.Equal(t, []string{}, r.Tenants, text)
+	}
+}
+
 func TestFlagBeatsVariableBeatsFile(t *testing.T) {
 	config := file(t, "a.yaml", "to: short\nserve: {to: file}")
 	assert.Equal(t, "file", run(t, "serve", config).To)
@@ -122,6 +139,10 @@ func TestBadSettingsStopStartUpAndAreNamed(t *testing.T) {
 	for text, want := range map[string]string{
 		"serve: {leese: 5s}":                `unknown key "serve.leese"`,
 		"erase: {lease: 5s}":                `unknown key "erase.lease"; did you mean lease or serve.lease?`,
+		"sevre: {}":                         `unknown key "sevre"`,
+		"tenant:\n- a\n- # b":               `the list "tenant" has an empty entry`,
+		"hunter2":                           `it must hold keys with their values`,
+		"to: a\n\n# caf\xe9\n":              `line 3: it is not UTF-8`,
 		"serve: 5":                          `unknown key "serve"`,
 		"help: true":                        `unknown key "help"`,
 		"lease: 5":                          `lease: must be a duration like "30s"`,
@@ -150,6 +171,7 @@ func TestBadSettingsStopStartUpAndAreNamed(t *testing.T) {
 	assert.Contains(t, run(t, "serve", file(t, "a.toml", "db = 'a'\nto = stdout")).stderr, "a.toml: line 2")
 	assert.Contains(t, run(t, "serve", file(t, "a.json", "{\n\"db\": \"a\",\n}")).stderr, "a.json: line 2")
 	assert.Contains(t, run(t, "serve", file(t, "a.json", `{"to": "a", "to": "b"}`)).stderr, `duplicate object member name "to"`)
+	assert.Contains(t, run(t, "serve", file(t, "a.json", "[]")).stderr, "it must hold keys with their values")
 	assert.Contains(t, run(t, "serve", file(t, "a.ini", "")).stderr, "must end in .yaml")
 	assert.Contains(t, run(t, "serve", "--config=absent.yaml").stderr, "absent.yaml: no such file")
 

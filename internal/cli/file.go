@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/pelletier/go-toml/v2"
 	"github.com/spf13/viper"
@@ -35,11 +36,23 @@ func readFile(path string) (map[string]any, error) {
 	if text, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), text); err != nil {
 		return nil, err
 	}
-	tree, err := parse(text)
-	if err != nil {
+	for i, line := range bytes.Split(text, []byte("\n")) {
+		if !utf8.Valid(line) {
+			return nil, fmt.Errorf("line %d: it is not UTF-8", i+1)
+		}
+	}
+	if len(bytes.TrimSpace(text)) == 0 {
+		return nil, nil
+	}
+	parsed, err := parse(text)
+	if err != nil || parsed == nil {
 		return nil, err
 	}
-	if err := refuseRepeats("", tree, map[string]bool{}); err != nil {
+	tree, ok := parsed.(map[string]any)
+	if !ok {
+		return nil, errors.New("it must hold keys with their values") // unquoted: it may be a secret's file
+	}
+	if err := tidy("", tree, map[string]bool{}); err != nil {
 		return nil, err
 	}
 	v := viper.New()
@@ -52,15 +65,15 @@ func readFile(path string) (map[string]any, error) {
 }
 
 // parsers stand in for viper's, which pass over a second YAML document or JSON key in silence.
-var parsers = map[string]func([]byte) (map[string]any, error){".yaml": parseYAML, ".yml": parseYAML, ".toml": parseTOML, ".json": parseJSON}
+var parsers = map[string]func([]byte) (any, error){".yaml": parseYAML, ".yml": parseYAML, ".toml": parseTOML, ".json": parseJSON}
 
-func parseYAML(text []byte) (map[string]any, error) {
-	var documents []map[string]any
+func parseYAML(text []byte) (any, error) {
+	var documents []any
 	err := yaml.Load(text, &documents, yaml.WithAllDocuments())
 	if bad, ok := errors.AsType[*yaml.LoadError](err); ok {
 		return nil, fmt.Errorf("line %d: %s", bad.Mark.Line, bad.Message)
 	}
-	documents = slices.DeleteFunc(documents, func(document map[string]any) bool { return len(document) == 0 })
+	documents = slices.DeleteFunc(documents, func(document any) bool { return document == nil })
 	if err != nil || len(documents) == 0 {
 		return nil, err
 	} else if len(documents) > 1 {
@@ -69,7 +82,7 @@ func parseYAML(text []byte) (map[string]any, error) {
 	return documents[0], nil
 }
 
-func parseTOML(text []byte) (tree map[string]any, err error) {
+func parseTOML(text []byte) (tree any, err error) {
 	err = toml.Unmarshal(text, &tree)
 	if syntax, ok := errors.AsType[*toml.DecodeError](err); ok {
 		line, _ := syntax.Position()
@@ -78,7 +91,7 @@ func parseTOML(text []byte) (tree map[string]any, err error) {
 	return tree, err
 }
 
-func parseJSON(text []byte) (tree map[string]any, err error) {
+func parseJSON(text []byte) (tree any, err error) {
 	err = json.Unmarshal(text, &tree)
 	if syntax, ok := errors.AsType[*jsontext.SyntacticError](err); ok {
 		return nil, fmt.Errorf("line %d: %w", 1+bytes.Count(text[:syntax.ByteOffset], []byte("\n")), syntax)
@@ -88,12 +101,16 @@ func parseJSON(text []byte) (tree map[string]any, err error) {
 
 func canonical(key string) string { return strings.ReplaceAll(strings.ToLower(key), "_", "-") }
 
-// refuseRepeats finds a key that is spelled in two ways, of which either might win.
-func refuseRepeats(prefix string, value any, seen map[string]bool) error {
+// tidy refuses a key that is spelled in two ways, of which either might win, and a null
+// in a list, which would become "". It makes an empty table null, as viper would drop its key.
+func tidy(prefix string, value any, seen map[string]bool) error {
 	switch value := value.(type) {
 	case []any:
 		for i, item := range value {
-			if err := refuseRepeats(fmt.Sprint(prefix, i, "."), item, seen); err != nil {
+			if item == nil {
+				return fmt.Errorf("the list %q has an empty entry", strings.TrimSuffix(prefix, "."))
+			}
+			if err := tidy(fmt.Sprint(prefix, i, "."), item, seen); err != nil {
 				return err
 			}
 		}
@@ -104,7 +121,10 @@ func refuseRepeats(prefix string, value any, seen map[string]bool) error {
 				return fmt.Errorf("the key %q is given twice", key)
 			}
 			seen[key] = true
-			if err := refuseRepeats(key+".", value[written], seen); err != nil {
+			if table, ok := value[written].(map[string]any); ok && len(table) == 0 {
+				value[written] = nil
+			}
+			if err := tidy(key+".", value[written], seen); err != nil {
 				return err
 			}
 		}
