@@ -11,6 +11,7 @@ import (
 	"github.com/postrider/postrider/consumer"
 	"github.com/postrider/postrider/internal/held"
 	"github.com/postrider/postrider/internal/sqldb"
+	"github.com/postrider/postrider/internal/testdb"
 	"github.com/postrider/postrider/outbox"
 	"github.com/postrider/postrider/outbox/archive"
 )
@@ -181,6 +182,44 @@ func TestATenantsTombstoneErasesItsEarlierDeadLettersWithNoStream(t *testing.T) 
 		f.publish(c, early)
 		f.is("foreign dead/1, late dead/1, a1 dead/1", f.held)
 	})
+}
+
+func TestATenantsTombstoneSparesWhatWasAppendedAfterItWithAnEarlierTime(t *testing.T) {
+	onEach(t, func(f *fixture) {
+		var o outside
+		c := f.consumer(fromBeginning, o.effect(f, nil))
+		early, backdated, erasure := loose("early", ""), loose("backdated", ""), tenantsTombstone()
+		early.Position, erasure.Position, backdated.Position = 1, 2, 3
+		f.publish(c, early)
+		f.publish(c, erasure, backdated)
+		f.drain(c)
+		f.is("backdated", o.called)
+		f.is("", f.held)
+	})
+}
+
+func TestATenantsTombstoneThatIsStuckHoldsUpNoStream(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, testdb.Open(t, testdb.PostgresURL(t)))
+	entered, release, done := make(chan struct{}), make(chan struct{}), make(chan []error, 1)
+	c := f.consumer(consumer.Config{HandlerTimeout: time.Hour}, consumer.Handle(writeJournal),
+		consumer.HandleErasure(func(ctx context.Context, _ *consumer.Tx, m outbox.Message) error {
+			close(entered)
+			return waitForRelease(release)(ctx, m)
+		}))
+	overtaken := loose("overtaken", "")
+	go func() { done <- c.Publish(f.Context(), []outbox.Message{tenantsTombstone()}) }()
+	<-entered
+	go func() { done <- c.Publish(f.Context(), []outbox.Message{overtaken}) }()
+	f.becomes("1", func() string {
+		return f.rows(`SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'advisory'`)
+	})
+
+	f.publish(c, msg("a", 1, ""))
+	close(release)
+	require.Nil(f, <-done)
+	require.Nil(f, <-done)
+	f.is("a1", f.journal)
 }
 
 // retractLetter undoes countLetters for a page of one event.

@@ -23,10 +23,19 @@ func (r *round) enter() error {
 	if err := r.tx.Guard(idle); err != nil {
 		return err
 	}
-	if slices.ContainsFunc(r.items, isTenantsTombstone) {
-		return r.tx.Lock(string(r.owner)) // no lane's lock covers the messages that it erases
-	}
 	return r.tx.LockShared(string(r.owner))
+}
+
+// lockTenants keeps a tenant's tombstone apart from the rounds with messages that it
+// may erase, which no lane's lock covers. Rounds with only streams go on.
+func (r *round) lockTenants() error {
+	switch {
+	case slices.ContainsFunc(r.items, isTenantsTombstone):
+		return r.tx.Lock("tenants/" + r.config.Name)
+	case slices.ContainsFunc(r.items, func(it *item) bool { return !it.HasStream() && it.Stream.Tenant != "" }):
+		return r.tx.LockShared("tenants/" + r.config.Name)
+	}
+	return nil
 }
 
 // lockLanes locks the streams' rows in sorted order, creating missing ones. It

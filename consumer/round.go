@@ -108,7 +108,7 @@ func (c *Consumer) inRound(ctx context.Context, items []*item, otherLanes []stri
 	err := c.db.Update(ctx, func(tx *sqldb.Tx) error {
 		r.tx = tx
 		return inTurn(
-			r.enter, r.checkRebuild, r.lockLanes, r.lockLoose, r.lockHeld, r.readState, r.readInbox, r.readErasedTenants,
+			r.enter, r.lockTenants, r.checkRebuild, r.lockLanes, r.lockLoose, r.lockHeld, r.readState, r.readInbox, r.readErasedTenants,
 			func() error { return decide(r) },
 			r.writeInbox, r.writeHeld, r.eraseLoose, r.openFromBaselines, r.writeVersions, r.writeGaps, r.wake, r.noteForRebuild)
 	})

@@ -42,7 +42,7 @@ func (o Owner) Erase(tx *sqldb.Tx, tombstones []*outbox.Message) error {
 }
 
 // EraseLoose is Erase for a tenant's tombstone, which stands for the tenant's
-// earlier messages with no stream. It returns their lanes.
+// messages with no stream that are no later in both position and time. It returns their lanes.
 func (o Owner) EraseLoose(tx *sqldb.Tx, tombstone *outbox.Message) (lanes []string, err error) {
 	var tombstones []*outbox.Message
 	err = tx.Query(func(rows *sql.Rows) error {
@@ -54,7 +54,7 @@ func (o Owner) EraseLoose(tx *sqldb.Tx, tombstone *outbox.Message) (lanes []stri
 		if err := json.Unmarshal(envelope, &m); err != nil {
 			return err
 		}
-		if !m.Erased && m.Stream.Tenant == tombstone.Stream.Tenant && !m.OccurredAt.After(tombstone.OccurredAt) {
+		if !m.Erased && m.Stream.Tenant == tombstone.Stream.Tenant && m.Position <= tombstone.Position && !m.OccurredAt.After(tombstone.OccurredAt) {
 			tombstones, lanes = append(tombstones, &m), append(lanes, Lane(&m))
 		}
 		return nil

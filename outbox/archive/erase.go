@@ -245,7 +245,7 @@ func (e *eraser) eraseUnordered(ctx context.Context, tenant string) error {
 		}
 		from, told, e.Messages = next, append(told, topics...), e.Messages+blanked
 	}
-	forAllTime := &outbox.Message{Stream: outbox.Stream{Tenant: tenant}, OccurredAt: time.UnixMicro(math.MaxInt64)}
+	forAllTime := &outbox.Message{Stream: outbox.Stream{Tenant: tenant}, Position: math.MaxInt64, OccurredAt: time.UnixMicro(math.MaxInt64)}
 	return yielding(ctx, e.db, "", func(tx *sqldb.Tx, _ int) error {
 		return blankByOwner(tx, func(owner held.Owner) ([]string, error) { return owner.EraseLoose(tx, forAllTime) })
 	})
