@@ -72,7 +72,11 @@ func benchStreams(l *lab) {
 
 func benchPayload(l *lab) {
 	w := workload{events: l.size(20_000), streams: l.size(5000), bytes: 16_000}
-	l.report("Relay, 16 KB payloads", "/s", atLeast(3), l.compareRelays(l.outboxes(w), w.events, false)...)
+	store := l.outboxes(w)
+	l.report("Relay, 16 KB payloads", "/s", atLeast(3), l.compareRelays(store, w.events, false)...)
+	if _, megabytes := l.relayProcess(l.buildPostrider(), store, w.events); megabytes > 0 {
+		l.report("postrider relay --to stdout on those, peak resident memory", " MB", target{}, megabytes)
+	}
 }
 
 func benchHot(l *lab) {

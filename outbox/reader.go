@@ -76,6 +76,13 @@ func (s *Store) NewReader(from Cursor, config ReaderConfig) *Reader {
 		rowsThatFit: config.BatchSize, cursor: from, tracker: holes.New(from.position, slices.Concat(from.holes[:]...))}
 }
 
+// Resize replaces BatchSize and BatchBytes for the batches that follow.
+func (r *Reader) Resize(batchSize, batchBytes int) {
+	perByte := float64(r.rowsThatFit) / float64(r.config.BatchBytes)
+	r.config.BatchSize, r.config.BatchBytes = max(batchSize, 1), max(batchBytes, 1)
+	r.fitRows(perByte)
+}
+
 // Next returns the next batch at once, even if it is empty. After an error the
 // reader is where it was, and Next may be called again.
 func (r *Reader) Next(ctx context.Context) (Batch, error) {

@@ -30,10 +30,10 @@ type Route struct {
 
 // Config holds a relay's settings. The zero value is the defaults.
 type Config struct {
-	// BatchSize is the most messages in a batch, 2,000 by default.
-	BatchSize int
-	// BatchBytes ends a batch once its payloads and headers reach it, 4 MiB by default.
-	BatchBytes int
+	// BatchSize is the most messages in a batch, and BatchBytes ends one once its
+	// payloads and headers reach it: by default 2,000 and 4 MiB. If neither is set,
+	// both are tripled while the sink takes each full batch within 100 ms.
+	BatchSize, BatchBytes int
 	// PollInterval is the longest wait between reads of an idle log: by default
 	// 1 s where the store listens for appends, and 300 ms otherwise.
 	PollInterval time.Duration
@@ -51,9 +51,12 @@ type Config struct {
 	ShutdownTimeout time.Duration
 	// Logger defaults to slog.Default.
 	Logger *slog.Logger
+
+	batchesGrow bool
 }
 
 func (c *Config) applyDefaults() error {
+	c.batchesGrow = c.BatchSize == 0 && c.BatchBytes == 0
 	err := errors.Join(
 		setting.Default("BatchSize", &c.BatchSize, outbox.DefaultBatchSize),
 		setting.Default("BatchBytes", &c.BatchBytes, outbox.DefaultBatchBytes),

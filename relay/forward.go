@@ -6,11 +6,17 @@ import (
 	"github.com/postrider/postrider/outbox"
 )
 
+// growth is how much larger batches are while the sink keeps up. It spares round trips
+// and collections, and a slow sink's crash repeats no more for it.
+const growth = 3
+
 // readAhead reads the next batch while the last is being published. It closes
 // batches once it has passed a drain's goal.
 func (t *term) readAhead(from outbox.Cursor, batches chan<- outbox.Batch) {
 	reader := t.newReader(from, t.config.BatchSize)
 	defer reader.Close()
+	var handedAt time.Time
+	var lastWasFull bool
 	for settled := from.Settled(); ; {
 		var batch outbox.Batch
 		if !t.persist(t.running, partRead, func() (err error) {
@@ -28,6 +34,15 @@ func (t *term) readAhead(from outbox.Cursor, batches chan<- outbox.Batch) {
 			case <-t.running.Done():
 				return
 			}
+		}
+		if t.config.batchesGrow {
+			// Handing a batch over has waited for the one before it to be sent.
+			factor := 1
+			if batch.Full && lastWasFull && time.Since(handedAt) < saveEvery {
+				factor = growth
+			}
+			reader.Resize(factor*t.config.BatchSize, factor*t.config.BatchBytes)
+			handedAt, lastWasFull = time.Now(), batch.Full
 		}
 		if done {
 			close(batches)

@@ -198,6 +198,27 @@ func TestBatchesAreBoundedInBytes(t *testing.T) {
 	})
 }
 
+func TestDefaultBatchesGrowOnlyForAQuickSink(t *testing.T) {
+	store := postgres(t)
+	exec(t, store, `INSERT INTO postrider.messages SELECT p, 0, 0, 0, 0, p, '', '', '', 't', '', '', '', '', '' FROM generate_series(1, 9000) p`)
+	largest := func(name string, config relay.Config, pause time.Duration) (most int) {
+		sink := outbox.SinkFunc(func(_ context.Context, batch []outbox.Message) []error {
+			most = max(most, len(batch))
+			<-time.After(pause)
+			return nil
+		})
+		require.NoError(t, drain(t, store, config, relay.Route{Name: name, Sink: sink}))
+		return most
+	}
+	require.Equal(t, 2000, largest("slow", relay.Config{}, 500*time.Millisecond))
+	require.Equal(t, 2000, largest("set", relay.Config{BatchSize: 2000}, 0))
+	tries := 0
+	testdb.WaitFor(t, "a larger batch", func() bool { // a busy machine makes any sink slow
+		tries++
+		return largest(fmt.Sprint("quick", tries), relay.Config{}, 0) == 5000
+	})
+}
+
 func TestLateCommitOfManyBatchesIsBoundedInRows(t *testing.T) {
 	t.Parallel()
 	store, s := postgres(t), newSink(t)

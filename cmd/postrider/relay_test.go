@@ -138,7 +138,7 @@ func TestBadRelaySettingsAreNamed(t *testing.T) {
 		"":                                                        "give --to",
 		"--to=ftp://u:hunter2@127.0.0.1":                          "route default: to: a sink is",
 		"--to=${ABSENT}":                                          "the variable ABSENT is not set",
-		"--to=stdout|--batch-size=0":                              "batch-size must be at least 1",
+		"--to=stdout|--batch-size=-1":                             "batch-size is negative",
 		"--to=stdout|--lease=1ms":                                 "lease must be at least 100ms",
 		"--to=stdout|--topics=orders":                             `topics: "orders" is not of the form FROM=TO`,
 		"--to=stdout|--topics=order.*=x":                          `FROM is a topic or * alone`,

@@ -32,7 +32,11 @@ func (*Sink) Close() error { return nil }
 
 // Publish writes the batch. It returns when ctx ends, even if a full pipe blocks the write.
 func (s *Sink) Publish(ctx context.Context, batch []outbox.Message) []error {
-	var lines []byte
+	room := 0
+	for i := range batch {
+		room += len(batch[i].Payload)*9/8 + 256 // a guess, since growing by steps would copy a batch five times
+	}
+	lines := make([]byte, 0, room)
 	for _, m := range batch {
 		line, err := m.MarshalJSON()
 		if err != nil {
