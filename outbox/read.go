@@ -74,7 +74,7 @@ func (r *Reader) readRows(tx *sqldb.Tx, last int64) (batch Batch, err error) {
 		FROM `+tx.Pick(tx.ProbeFirst("postrider.messages", inRange, "t.position", "$1"), tx.Probe("postrider.messages", inRange))+` LIMIT $1`,
 		r.rowsThatFit, r.config.BatchBytes/r.rowsThatFit, ranges)
 	if batch.Full {
-		r.fitRows(float64(len(batch.Messages)) / float64(scanner.bytes))
+		r.fitRows(len(batch.Messages), scanner.bytes)
 	}
 	if err != nil || len(leftOut) == 0 {
 		return batch, err
@@ -88,8 +88,10 @@ func (r *Reader) readRows(tx *sqldb.Tx, last int64) (batch Batch, err error) {
 	}, `SELECT position, payload FROM postrider.messages WHERE position = ANY($1)`, slices.Collect(maps.Keys(leftOut)))
 }
 
-func (r *Reader) fitRows(perByte float64) {
-	r.rowsThatFit = int(min(math.Ceil(perByte*float64(r.config.BatchBytes)), float64(r.config.BatchSize), math.MaxInt32))
+// fitRows sets the next read's limit, given that so many rows take so many bytes.
+func (r *Reader) fitRows(rows, bytes int) {
+	fit := float64(rows) * float64(r.config.BatchBytes) / float64(bytes)
+	r.rowsThatFit = int(min(math.Ceil(fit), float64(r.config.BatchSize), math.MaxInt32))
 }
 
 // checkCursor takes the id now at the cursor's position, and the highest position pruned.

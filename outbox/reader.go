@@ -78,9 +78,9 @@ func (s *Store) NewReader(from Cursor, config ReaderConfig) *Reader {
 
 // Resize replaces BatchSize and BatchBytes for the batches that follow.
 func (r *Reader) Resize(batchSize, batchBytes int) {
-	perByte := float64(r.rowsThatFit) / float64(r.config.BatchBytes)
+	bytesBefore := r.config.BatchBytes
 	r.config.BatchSize, r.config.BatchBytes = max(batchSize, 1), max(batchBytes, 1)
-	r.fitRows(perByte)
+	r.fitRows(r.rowsThatFit, bytesBefore)
 }
 
 // Next returns the next batch at once, even if it is empty. After an error the
